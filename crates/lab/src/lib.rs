@@ -1,0 +1,50 @@
+//! Several hosts on one Linux machine, for tests: network namespaces, shaped rails and a switch.
+//!
+//! The namespaces have no names. Descriptors and processes keep them alive, and the processes die with the thread that
+//! started them, so nothing is left behind even if the test is killed. Every function panics on failure.
+//!
+//! ```no_run
+//! use polyrail_lab::{Cut, Lab, Layout, Process};
+//!
+//! let Some(mut lab) = Lab::new() else { return };
+//! let a = lab.host(Layout::Routed, &[1000, 1000]);
+//! let b = lab.host(Layout::Routed, &[1000]);
+//! let _server = Process::spawn(b.command("polyrail").args(["bench", "--listen"]));
+//! a.cut(0, Cut::Silent);
+//! a.command("polyrail").args(["bench", &b.address(0).to_string()]).status().unwrap();
+//! assert!(a.wire_bytes()[1] > 0);
+//! ```
+
+mod host;
+mod namespace;
+mod node;
+mod process;
+mod seccomp;
+
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+pub use host::{Cut, Host, Lab, Layout, UNSHAPED};
+pub use node::{Node, Reply};
+pub use process::{Process, Usage};
+pub use seccomp::forbid_system_calls;
+
+/// Says that the running test is skipped, and why. With `CI=true` it fails the test instead.
+pub fn skip(reason: &str) {
+    let thread = std::thread::current();
+    let test = thread.name().unwrap_or("a test");
+    assert!(!std::env::var("CI").is_ok_and(|ci| ci == "true"), "{test} may not be skipped in CI: {reason}");
+    // Unlike `eprintln!`, this is not swallowed when the test passes.
+    let _ = writeln!(std::io::stderr(), "skipping {test}: {reason}");
+}
+
+/// Polls until `condition` holds, and returns how long that took. Panics, naming `what`, after 30 seconds.
+#[track_caller]
+pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) -> Duration {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < Duration::from_secs(30), "waited in vain until {what}");
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    start.elapsed()
+}
