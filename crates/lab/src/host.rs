@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::process::Command;
 
 use crate::namespace::Namespace;
-use crate::{eventually, skip};
+use crate::{Usage, eventually, skip};
 
 /// In place of a rate: as fast as the machine goes.
 pub const UNSHAPED: u32 = 0;
@@ -150,6 +150,12 @@ impl Host {
     /// A command that runs on this host. Its process is killed when the thread that spawns it ends.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         self.namespace.command(program)
+    }
+
+    /// Moves this process to the host. It must have one thread, as at the start of [`in_lab`](crate::in_lab).
+    pub fn enter(&self) {
+        eventually("no other thread would stay behind", || Usage::of_this_process().threads == 1);
+        self.namespace.enter().expect("cannot enter a host");
     }
 
     /// Runs a script on this host and returns what it printed.

@@ -25,7 +25,7 @@ use std::io::Write;
 use std::time::{Duration, Instant};
 
 pub use host::{Cut, Host, Lab, Layout, UNSHAPED};
-pub use node::{Node, Reply};
+pub use node::{Node, Reply, alone, in_lab};
 pub use process::{Process, Usage};
 pub use seccomp::forbid_system_calls;
 

@@ -29,28 +29,32 @@ impl Namespace {
         format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
     }
 
+    /// Moves the calling thread here. It only makes system calls.
+    pub(crate) fn enter(&self) -> io::Result<()> {
+        // SAFETY: the strings are static and terminated, and the descriptor is open.
+        unsafe {
+            check(libc::setns(self.0.as_raw_fd(), libc::CLONE_NEWNET))?;
+            // /sys shows the interfaces of whoever mounted it, so we need our own.
+            check(libc::unshare(libc::CLONE_NEWNS))?;
+            check(libc::mount(null(), c"/".as_ptr(), null(), libc::MS_SLAVE | libc::MS_REC, null()))?;
+            libc::umount2(c"/sys".as_ptr(), libc::MNT_DETACH);
+            check(libc::mount(c"sysfs".as_ptr(), c"/sys".as_ptr(), c"sysfs".as_ptr(), libc::MS_RDONLY, null()))
+        }
+    }
+
     pub(crate) fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        let namespace = self.0.clone();
-        let enter = move || {
-            // SAFETY: the strings are static and terminated, and the closure keeps the descriptor open.
-            unsafe {
-                check(libc::setns(namespace.as_raw_fd(), libc::CLONE_NEWNET))?;
-                // /sys shows the interfaces of whoever mounted it, so the child needs its own.
-                check(libc::unshare(libc::CLONE_NEWNS))?;
-                check(libc::mount(null(), c"/".as_ptr(), null(), libc::MS_SLAVE | libc::MS_REC, null()))?;
-                libc::umount2(c"/sys".as_ptr(), libc::MNT_DETACH);
-                check(libc::mount(c"sysfs".as_ptr(), c"/sys".as_ptr(), c"sysfs".as_ptr(), libc::MS_RDONLY, null()))?;
-            }
-            die_with_parent()
-        };
+        let namespace = self.clone();
         let mut command = Command::new(program);
         // SAFETY: the closure only makes system calls, which is allowed between fork and exec.
-        unsafe { command.pre_exec(enter) };
+        unsafe { command.pre_exec(move || namespace.enter().and_then(|()| die_with_parent())) };
         command
     }
 
     pub(crate) fn try_shell(&self, script: &str) -> Result<String, String> {
-        let output = self.command("sh").args(["-ec", script]).output().map_err(|error| error.to_string())?;
+        // Entering from a thread avoids a full fork, which would stall a caller that is being measured.
+        let run = || self.enter().and_then(|()| Command::new("sh").args(["-ec", script]).output());
+        let output = std::thread::scope(|scope| scope.spawn(run).join().expect("it does not panic"));
+        let output = output.map_err(|error| error.to_string())?;
         if !output.status.success() {
             return Err(String::from_utf8_lossy(&output.stderr).trim().to_owned());
         }

@@ -18,7 +18,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::process::die_with_parent;
-use crate::{Host, Process};
+use crate::{Host, Lab, Process};
 
 const EXECUTABLE: &str = "/proc/self/exe";
 const MARK: &str = "LAB_NODE";
@@ -82,7 +82,6 @@ impl<S: Default + 'static> Node<S> {
         R: Serialize + DeserializeOwned,
     {
         let adapter: Adapter = adapt::<S, A, R>;
-        let distance = |function: usize| function.wrapping_sub(origin());
         let call = (distance(adapter as usize), distance(body as usize), encode(&arguments));
         (&self.channel).write_all(encode(&call).as_bytes()).expect("the node died");
         Reply { channel: &self.channel, result: PhantomData }
@@ -117,12 +116,37 @@ impl<R: DeserializeOwned> Reply<'_, R> {
     }
 }
 
+/// Runs a whole test in a process of its own, where it may fork, lose system calls or count its descriptors.
+#[track_caller]
+pub fn alone(test: fn()) {
+    Node::<()>::local().call(distance(test as usize), |(), test| {
+        // SAFETY: the distance was measured to a function of this type, in the same executable.
+        unsafe { std::mem::transmute::<usize, fn()>(origin().wrapping_add(test))() }
+    })
+}
+
+/// Like [`alone`], with a lab, so that the test can [enter](Host::enter) a host. Skips as [`Lab::new`] does.
+#[track_caller]
+pub fn in_lab(test: fn(&mut Lab)) {
+    if Lab::new().is_some() {
+        Node::<()>::local().call(distance(test as usize), |(), test| {
+            // SAFETY: the distance was measured to a function of this type, in the same executable.
+            let test = unsafe { std::mem::transmute::<usize, fn(&mut Lab)>(origin().wrapping_add(test)) };
+            test(&mut Lab::new().expect("it worked a moment ago"));
+        })
+    }
+}
+
 #[used]
 #[unsafe(link_section = ".init_array")]
 static BEFORE_MAIN: extern "C" fn() = serve_if_node;
 
 fn origin() -> usize {
     BEFORE_MAIN as usize
+}
+
+fn distance(function: usize) -> usize {
+    function.wrapping_sub(origin())
 }
 
 extern "C" fn serve_if_node() {

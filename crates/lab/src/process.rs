@@ -49,7 +49,7 @@ impl Process {
     pub fn pause(&self) {
         self.signal(libc::SIGSTOP);
         let stopped = |stat: String| stat.rsplit_once(") ").is_some_and(|(_, fields)| fields.starts_with('T'));
-        eventually("the process stops", || self.thread_files("stat").all(stopped));
+        eventually("the process stops", || thread_files(self.id(), "stat").all(stopped));
     }
 
     /// Lets it run again.
@@ -66,21 +66,32 @@ impl Process {
 
     /// What it holds now.
     pub fn usage(&self) -> Usage {
-        let first_number = |text: &str| text.split_whitespace().next().and_then(|word| word.parse::<u64>().ok());
-        let status = fs::read_to_string(format!("/proc/{}/status", self.id())).expect("the process is gone");
-        let field = |name| status.lines().find_map(|line| first_number(line.strip_prefix(name)?)).expect("it died");
-        Usage {
-            cpu: Duration::from_nanos(self.thread_files("schedstat").filter_map(|text| first_number(&text)).sum()),
-            memory: field("VmRSS:") << 10,
-            threads: field("Threads:") as usize,
-            descriptors: fs::read_dir(format!("/proc/{}/fd", self.id())).expect("the process is gone").count(),
-        }
+        Usage::of(self.id())
+    }
+}
+
+impl Usage {
+    /// What the calling process holds now.
+    pub fn of_this_process() -> Usage {
+        Usage::of(std::process::id())
     }
 
-    fn thread_files(&self, name: &'static str) -> impl Iterator<Item = String> {
-        let threads = fs::read_dir(format!("/proc/{}/task", self.id())).expect("the process is gone");
-        threads.filter_map(move |thread| fs::read_to_string(thread.ok()?.path().join(name)).ok())
+    fn of(process: u32) -> Usage {
+        let first_number = |text: &str| text.split_whitespace().next().and_then(|word| word.parse::<u64>().ok());
+        let status = fs::read_to_string(format!("/proc/{process}/status")).expect("the process is gone");
+        let field = |name| status.lines().find_map(|line| first_number(line.strip_prefix(name)?)).expect("it died");
+        Usage {
+            cpu: Duration::from_nanos(thread_files(process, "schedstat").filter_map(|text| first_number(&text)).sum()),
+            memory: field("VmRSS:") << 10,
+            threads: field("Threads:") as usize,
+            descriptors: fs::read_dir(format!("/proc/{process}/fd")).expect("the process is gone").count(),
+        }
     }
+}
+
+fn thread_files(process: u32, name: &'static str) -> impl Iterator<Item = String> {
+    let threads = fs::read_dir(format!("/proc/{process}/task")).expect("the process is gone");
+    threads.filter_map(move |thread| fs::read_to_string(thread.ok()?.path().join(name)).ok())
 }
 
 impl Drop for Process {

@@ -3,7 +3,7 @@
 use std::net::{SocketAddr, UdpSocket};
 use std::time::Duration;
 
-use polyrail_lab::{Cut, Host, Lab, Layout, Node, UNSHAPED, eventually, forbid_system_calls};
+use polyrail_lab::{Cut, Host, Lab, Layout, Node, UNSHAPED, eventually, forbid_system_calls, in_lab};
 
 type Station = Node<Option<UdpSocket>>;
 
@@ -75,6 +75,17 @@ fn a_node_keeps_its_state_and_can_be_restricted_and_paused() {
         UdpSocket::bind("127.0.0.1:0").unwrap_err().raw_os_error()
     });
     assert_eq!(refused, Some(libc::EPERM));
+}
+
+#[test]
+fn a_test_that_enters_a_host_sees_only_its_rails() {
+    in_lab(|lab| {
+        lab.host(Layout::Plain, &[UNSHAPED; 2]).enter();
+        let mut links: Vec<_> = std::fs::read_dir("/sys/class/net").unwrap().map(|l| l.unwrap().file_name()).collect();
+        links.sort();
+        assert_eq!(links, ["lo", "rail0", "rail1"]);
+        UdpSocket::bind("10.77.1.2:0").unwrap();
+    });
 }
 
 #[test]
