@@ -1,0 +1,193 @@
+//! The three messages that open every connection: the listener's greeting, the dialler's hello, and the welcome.
+//!
+//! They check version, identity and token. Each side proves the token with an HMAC over both sides' fresh nonces.
+//! The dialler proves it first, so a stranger gets nothing from a listener to guess against.
+
+use hmac::{Hmac, Mac};
+use prost::Message;
+use sha2::Sha256;
+
+use crate::LaneId;
+use crate::limits::{MAX_CARD_BYTES, MAX_NAME_BYTES};
+use crate::pairing::{Failure, FailureKind};
+use crate::wire::{Card, Envelope, WireError, within};
+
+const ENVELOPE: Envelope = Envelope { magic: b"PRhs", what: "handshake", limit: MAX_CARD_BYTES + 4096 };
+
+/// Random bytes, fresh for each connection.
+pub type Nonce = [u8; 16];
+
+#[derive(Message)]
+struct Greeting {
+    #[prost(fixed64, tag = "1")]
+    incarnation: u64,
+    #[prost(bytes = "vec", tag = "2")]
+    nonce: Vec<u8>,
+}
+
+#[derive(Message)]
+struct Hello {
+    #[prost(fixed64, tag = "1")]
+    incarnation: u64,
+    #[prost(bytes = "vec", tag = "2")]
+    nonce: Vec<u8>,
+    #[prost(string, tag = "3")]
+    name: String,
+    #[prost(uint64, tag = "4")]
+    lane: LaneId,
+    #[prost(bytes = "vec", tag = "5")]
+    proof: Vec<u8>,
+}
+
+#[derive(Message)]
+struct Welcome {
+    #[prost(bytes = "vec", tag = "1")]
+    card: Vec<u8>,
+    #[prost(bytes = "vec", tag = "2")]
+    proof: Vec<u8>,
+    /// Zero, `UNAUTHORIZED` or `FULL`.
+    #[prost(uint32, tag = "3")]
+    refusal: u32,
+    #[prost(string, tag = "4")]
+    reason: String,
+}
+
+const UNAUTHORIZED: u32 = 1;
+const FULL: u32 = 2;
+
+/// The size of the handshake message that `bytes` begins, once enough of it is there to tell.
+pub fn message_size(bytes: &[u8]) -> Result<Option<usize>, WireError> {
+    ENVELOPE.size(bytes)
+}
+
+/// This engine, as a handshake needs it.
+#[derive(Clone, Copy)]
+pub struct Identity<'a> {
+    /// Its name.
+    pub name: &'a str,
+    /// Its incarnation.
+    pub incarnation: u64,
+    /// The cluster's secret, if it has one.
+    pub token: Option<&'a str>,
+}
+
+fn proof(token: &str, role: &[u8], greeting: &Greeting, hello: &Hello) -> Hmac<Sha256> {
+    let mut mac = Hmac::<Sha256>::new_from_slice(token.as_bytes()).expect("HMAC takes a key of any length");
+    let numbers = [greeting.incarnation, hello.incarnation, hello.lane].map(u64::to_le_bytes);
+    for part in [role, &greeting.nonce, &hello.nonce, hello.name.as_bytes(), numbers.as_flattened()] {
+        mac.update(&(part.len() as u64).to_le_bytes());
+        mac.update(part);
+    }
+    mac
+}
+
+fn prove(me: Identity, role: &[u8], greeting: &Greeting, hello: &Hello) -> Vec<u8> {
+    me.token.map_or(Vec::new(), |token| proof(token, role, greeting, hello).finalize().into_bytes().to_vec())
+}
+
+const DIALLER: &[u8] = b"polyrail dialler";
+const LISTENER: &[u8] = b"polyrail listener";
+
+/// The dialler's side, between its hello and the welcome.
+pub struct Dialler {
+    greeting: Greeting,
+    hello: Hello,
+}
+
+impl Dialler {
+    /// Answers a greeting. `lane` is the lane to open and the incarnation expected at its far end; without it, the
+    /// connection only fetches a card.
+    pub fn hello(
+        me: Identity,
+        nonce: Nonce,
+        lane: Option<(LaneId, u64)>,
+        greeting: &[u8],
+    ) -> Result<(Self, Vec<u8>), Failure> {
+        let greeting: Greeting = ENVELOPE.open(greeting)?;
+        if lane.is_some_and(|(_, incarnation)| incarnation != greeting.incarnation) {
+            return Err(if greeting.incarnation == me.incarnation {
+                Failure::new(FailureKind::Refused, "that address leads back to this engine")
+            } else {
+                Failure::new(FailureKind::WrongEngine, "another engine, or a later incarnation, answers there")
+            });
+        }
+        let lane = lane.map_or(0, |(lane, _)| lane);
+        let mut hello =
+            Hello { incarnation: me.incarnation, nonce: nonce.into(), name: me.name.into(), lane, proof: Vec::new() };
+        hello.proof = prove(me, DIALLER, &greeting, &hello);
+        let bytes = ENVELOPE.seal(&hello);
+        Ok((Self { greeting, hello }, bytes))
+    }
+
+    /// Checks the welcome, and returns the listener's current card.
+    pub fn finish(&self, me: Identity, welcome: &[u8]) -> Result<Card, Failure> {
+        let welcome: Welcome = ENVELOPE.open(welcome)?;
+        if welcome.refusal != 0 {
+            let kind = if welcome.refusal == UNAUTHORIZED { FailureKind::Unauthorized } else { FailureKind::Full };
+            return Err(Failure::new(kind, format!("refused: {}", welcome.reason.escape_debug())));
+        }
+        if let Some(token) = me.token
+            && proof(token, LISTENER, &self.greeting, &self.hello).verify_slice(&welcome.proof).is_err()
+        {
+            return Err(Failure::new(FailureKind::Unauthorized, "the listener does not know the token"));
+        }
+        let card = Card::decode(&welcome.card)?;
+        if card.incarnation != self.greeting.incarnation {
+            return Err(WireError::Malformed("welcome").into());
+        }
+        Ok(card)
+    }
+}
+
+/// The listener's side, between its greeting and the hello.
+pub struct Listener {
+    greeting: Greeting,
+}
+
+/// A dialler that has passed the handshake.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Guest {
+    /// Its engine's name.
+    pub name: String,
+    /// Its incarnation.
+    pub incarnation: u64,
+    /// The lane that it opens, or `None` if it only came for the card.
+    pub lane: Option<LaneId>,
+}
+
+impl Listener {
+    /// Starts a handshake, and returns the greeting to send.
+    pub fn greet(me: Identity, nonce: Nonce) -> (Self, Vec<u8>) {
+        let greeting = Greeting { incarnation: me.incarnation, nonce: nonce.into() };
+        let bytes = ENVELOPE.seal(&greeting);
+        (Self { greeting }, bytes)
+    }
+
+    /// Checks a hello, and returns the guest and its welcome. On failure, send [`Listener::refusal`].
+    pub fn welcome(&self, me: Identity, card: &[u8], hello: &[u8]) -> Result<(Guest, Vec<u8>), Failure> {
+        let hello: Hello = ENVELOPE.open(hello)?;
+        within("engine name", hello.name.len(), MAX_NAME_BYTES)?;
+        let objection = match (me.token, hello.proof.is_empty()) {
+            (None, true) => None,
+            (None, false) => Some("the dialler has a token and the listener has none"),
+            (Some(_), true) => Some("the listener wants a token (POLYRAIL_TOKEN) and the dialler has none"),
+            (Some(token), false) => {
+                let proof = proof(token, DIALLER, &self.greeting, &hello);
+                proof.verify_slice(&hello.proof).is_err().then_some("the two engines' tokens differ")
+            }
+        };
+        if let Some(objection) = objection {
+            return Err(Failure::new(FailureKind::Unauthorized, objection));
+        }
+        let proof = prove(me, LISTENER, &self.greeting, &hello);
+        let welcome = ENVELOPE.seal(&Welcome { card: card.into(), proof, ..Welcome::default() });
+        let lane = (hello.lane != 0).then_some(hello.lane);
+        Ok((Guest { name: hello.name, incarnation: hello.incarnation, lane }, welcome))
+    }
+
+    /// The message that tells a dialler why it is turned away.
+    pub fn refusal(failure: &Failure) -> Vec<u8> {
+        let refusal = if failure.kind == FailureKind::Unauthorized { UNAUTHORIZED } else { FULL };
+        ENVELOPE.seal(&Welcome { refusal, reason: failure.detail.clone(), ..Welcome::default() })
+    }
+}

@@ -1,0 +1,132 @@
+//! Opening the lanes that the pairing wants, and giving up on a peer that refuses them.
+
+use std::time::Duration;
+
+use super::lane::{Lane, State};
+use super::pace::Pace;
+use super::{Action, Cause, Initiator, UNUSED};
+use crate::pairing::{Failure, FailureKind, Spare, Topology};
+use crate::{LaneId, Time};
+
+/// Shorter than TCP's first retransmission, so that a mended rail is found by a fresh dial within a second.
+const CONNECT: Duration = Duration::from_millis(700);
+const HANDSHAKE: Duration = Duration::from_secs(10);
+/// For this long after a peer has refused us, transfers fail without another dial.
+const VERDICT_STANDS: Duration = Duration::from_millis(100);
+const REVIEW: Duration = Duration::from_millis(250);
+
+impl<T> Initiator<T> {
+    /// Marks the peer as in use, so that its first lanes are opened.
+    pub fn wake(&mut self, now: Time) {
+        if self.verdict.as_ref().is_some_and(|(_, at)| now >= *at + VERDICT_STANDS) {
+            self.verdict = None;
+            self.pairing.forgive();
+        }
+        self.replan |= self.lanes.is_empty() || !self.is_in_use(now);
+        self.used_at = Some(now);
+    }
+
+    /// Opens the lanes that load calls for.
+    pub fn widen(&mut self, now: Time) {
+        self.wake(now);
+        (self.pairing.wide, self.replan) = (true, true);
+    }
+
+    /// Whether the peer has refused us, and so has most likely exited.
+    pub fn is_refused(&self) -> bool {
+        self.verdict.is_some()
+    }
+
+    /// Either engine's rails have changed.
+    pub fn set_topology(&mut self, topology: &Topology) {
+        let routes: Vec<_> = self.pairing.pairs.iter().map(|pair| pair.route.clone()).collect();
+        let moved = self.pairing.update(topology);
+        (self.replan, self.convicted) = (true, None);
+        for at in 0..self.lanes.len() {
+            let Some(old) = self.lanes[at].pair else { continue };
+            self.lanes[at].pair = moved[old];
+            if moved[old].is_none() {
+                let failure = Failure::new(FailureKind::Lost, "one of its rails went down");
+                if self.lanes[at].is_up() {
+                    self.actions.push_back(Action::Failed(routes[old].clone(), failure.clone()));
+                }
+                self.close(at, failure);
+            }
+        }
+    }
+
+    /// A dial has passed its handshake.
+    pub fn opened(&mut self, now: Time, lane: LaneId) {
+        let Some(lane) = self.lane_mut(lane).filter(|lane| matches!(lane.state, State::Dialling { .. })) else {
+            return;
+        };
+        let Some(pair) = lane.pair else { return };
+        (lane.state, lane.opened_at) = (State::Up, Some(now));
+        // The handshake took two round trips, and perhaps a long wait for a peer that was busy.
+        lane.pace = Pace::new((now.saturating_sub(lane.dialled_at) / 2).min(Duration::from_millis(2)));
+        if self.pairing.opened(pair).is_some() && self.pairing.pairs[pair].dials > 1 {
+            self.actions.push_back(Action::Mended(self.pairing.pairs[pair].route.clone()));
+        }
+        self.acquit(now, pair);
+        (self.replan, self.verdict) = (true, None);
+    }
+
+    pub(super) fn dial_connected(&mut self, at: usize) {
+        let lane = &mut self.lanes[at];
+        lane.state = State::Dialling { give_up: lane.dialled_at + HANDSHAKE };
+        if let Some(pair) = lane.pair {
+            self.pairing.connected(pair);
+        }
+    }
+
+    pub(super) fn dial(&mut self, now: Time) {
+        if !self.is_in_use(now) || self.verdict.is_some() {
+            return;
+        }
+        let spare = match self.lanes.iter().find(|lane| lane.spare) {
+            None => Spare::Wanted,
+            Some(lane) => lane.pair.filter(|_| lane.opened_at.is_some()).map_or(Spare::Unwanted, Spare::On),
+        };
+        for (index, spare) in self.pairing.plan(now, spare) {
+            let (id, pair) = (self.next_lane, &self.pairing.pairs[index]);
+            self.next_lane += 1;
+            self.lanes.push(Lane::new(id, index, pair.tier, spare, now, now + CONNECT));
+            self.actions.push_back(Action::Dial(id, pair.route.clone()));
+        }
+        if let Some(failure) = self.pairing.verdict(now) {
+            self.abandon_all(now, &Cause::Unreachable(failure.clone()));
+            self.verdict = Some((failure, now));
+        }
+    }
+
+    pub(super) fn tend_pairs(&mut self, now: Time) {
+        self.replan = true;
+        for at in 0..self.lanes.len() {
+            if matches!(self.lanes[at].state, State::Dialling { give_up } if now >= give_up) {
+                self.close(at, Failure::new(FailureKind::Silent, "no answer"));
+            }
+        }
+        if self.queues.has_bulk() && now >= self.reviewed_at + REVIEW {
+            self.reviewed_at = now;
+            self.pairing.review();
+        }
+        if self.pairing.wide && self.transfers.is_empty() && self.used_at.is_some_and(|at| now >= at + UNUSED) {
+            self.narrow();
+        }
+    }
+
+    /// Closes the lanes that load added.
+    fn narrow(&mut self) {
+        self.pairing.narrow();
+        let mut kept = Vec::new();
+        for at in 0..self.lanes.len() {
+            let lane = &self.lanes[at];
+            match lane.pair {
+                Some(pair) if !lane.spare && !kept.contains(&pair) && self.pairing.is_needed_idle(pair) => {
+                    kept.push(pair)
+                }
+                _ => self.close(at, Failure::new(FailureKind::Retired, "closed while idle")),
+            }
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! Finding dead lanes, and fencing them.
+//!
+//! A change on a closed lane may still be on its way. So nothing more is sent, and no change is reported done, until
+//! the target has closed that lane too and said which of its requests it applied.
+
+use std::time::Duration;
+
+use super::lane::{Class, Flight, Lane, State};
+use super::watch::Finding;
+use super::{Action, Initiator, Op};
+use crate::pairing::{Failure, FailureKind};
+use crate::target::Receipts;
+use crate::wire::{Reply, Status};
+use crate::{LaneId, Time};
+
+/// Fences that only tidy up at the target are dropped beyond this many.
+const MOST_TIDYING: usize = 256;
+const MOST_PINGS: usize = 16;
+/// A pair that reconnects this soon after a conviction was not dead.
+const ACQUITTAL: Duration = Duration::from_millis(50);
+const CAUTION: Duration = Duration::from_millis(10);
+const CAUTION_FADES: Duration = Duration::from_secs(2);
+
+/// A lane that we have closed and the target may not have.
+#[derive(Debug)]
+pub(super) struct Unfenced {
+    lane: LaneId,
+    /// The changes that it may have delivered. Without any, the fence only frees the target's end.
+    changes: Vec<Flight>,
+    /// The lane that carries its fence.
+    via: Option<LaneId>,
+}
+
+impl<T> Initiator<T> {
+    /// Whether a closed lane could still change the peer. An engine must keep such an initiator for as long as the
+    /// peer may live, or a later one could write under the old lane's bytes.
+    pub fn fence_is_owed(&self) -> bool {
+        self.unfenced.iter().any(|unfenced| !unfenced.changes.is_empty())
+            || self.lanes.iter().any(|lane| lane.state == State::Closing && lane.needs_fence())
+    }
+
+    /// A lane, or a dial, has closed and can no longer touch local memory.
+    pub fn closed(&mut self, now: Time, lane: LaneId, failure: Failure) {
+        let Some(at) = self.position(lane) else { return };
+        let lane = self.lanes.remove(at);
+        self.replan = true;
+        if let Some(pair) = lane.pair {
+            if lane.opened_at.is_some() && failure.kind != FailureKind::Retired && self.is_in_use(now) {
+                self.actions.push_back(Action::Failed(self.pairing.pairs[pair].route.clone(), failure.clone()));
+            }
+            self.pairing.closed(now, pair, lane.opened_at.map(|at| now.saturating_sub(at)), failure);
+        }
+        for unfenced in self.unfenced.iter_mut().filter(|unfenced| unfenced.via == Some(lane.id)) {
+            unfenced.via = None;
+        }
+        if lane.opened_at.is_some() {
+            self.recall(now, lane);
+        }
+    }
+
+    /// Takes back a closed lane's requests: at once if they cannot have changed anything, or else after its fence.
+    fn recall(&mut self, now: Time, lane: Lane) {
+        let (changes, harmless): (Vec<_>, Vec<_>) =
+            lane.flights.into_iter().partition(|flight| flight.id < lane.taken && flight.op.changes_target());
+        let in_doubt: Vec<_> = changes.iter().filter_map(|flight| flight.transfer).collect();
+        if !changes.is_empty() || self.unfenced.len() < MOST_TIDYING {
+            self.unfenced.push(Unfenced { lane: lane.id, changes, via: None });
+        }
+        for (id, _) in in_doubt {
+            self.update(now, id, |transfer| {
+                transfer.unfenced += 1;
+                transfer.out -= 1;
+            });
+        }
+        for Flight { transfer, op, .. } in harmless {
+            let Some((id, _)) = transfer else { continue };
+            self.update(now, id, |transfer| {
+                transfer.out -= 1;
+                transfer.put_back(op);
+            });
+        }
+        self.release_held(now);
+    }
+
+    pub(super) fn send_fences(&mut self, now: Time) {
+        for index in 0..self.unfenced.len() {
+            // A fence on a lane that has come under doubt is sent again, since it may be repeated freely.
+            let carrier = self.unfenced[index].via.and_then(|via| self.position(via)).map(|at| &self.lanes[at]);
+            if carrier.is_some_and(|lane| !lane.watch.on_trial) {
+                continue;
+            }
+            let soonest = |a: &(usize, &Lane), b: &(usize, &Lane)| a.1.pace.finish(0).total_cmp(&b.1.pace.finish(0));
+            let Some((at, lane)) = self.eligible(Class::Small).min_by(soonest) else { return };
+            if carrier.is_none() || !lane.watch.on_trial {
+                self.unfenced[index].via = Some(lane.id);
+                self.send_control(now, at, Op::Fence(self.unfenced[index].lane));
+            }
+        }
+    }
+
+    /// The target has closed `lane`, and has sent its receipts if it still has them.
+    pub(super) fn fenced(&mut self, now: Time, lane: LaneId, reply: Reply, body: &[u8]) {
+        let Some(index) = self.unfenced.iter().position(|unfenced| unfenced.lane == lane) else { return };
+        let receipts = Receipts::from_bytes(body).ok().filter(|_| reply.status == Status::Ok);
+        for Flight { id: request, transfer, op, .. } in self.unfenced.swap_remove(index).changes {
+            let Some((id, _)) = transfer else { continue };
+            self.update(now, id, |transfer| {
+                transfer.unfenced -= 1;
+                match receipts.as_ref().map(|receipts| receipts.get(request)) {
+                    Some(Some(receipt)) => transfer.answered(op, receipt, &[]),
+                    Some(None) => transfer.put_back(op),
+                    None => transfer.forgotten(op),
+                }
+            });
+        }
+        self.release_held(now);
+    }
+
+    /// Ends the transfers that were complete and waited only for the fences.
+    fn release_held(&mut self, now: Time) {
+        if !self.fence_is_owed() {
+            let held = self.transfers.iter().filter(|(_, transfer)| transfer.is_complete()).map(|(id, _)| *id);
+            for id in held.collect::<Vec<_>>() {
+                self.update(now, id, |_| {});
+            }
+        }
+    }
+
+    pub(super) fn examine_lanes(&mut self, now: Time, mut path_works: impl FnMut(LaneId) -> bool) {
+        if self.convicted.is_some_and(|(at, _)| now > at + CAUTION_FADES) {
+            self.caution /= 2;
+            self.convicted =
+                self.convicted.map(|(_, pair)| (now - ACQUITTAL, pair)).filter(|_| self.caution >= CAUTION);
+        }
+        let mut doubted = Vec::new();
+        for at in 0..self.lanes.len() {
+            let lane = &mut self.lanes[at];
+            if !lane.is_up() || lane.flights.is_empty() {
+                continue;
+            }
+            let id = lane.id;
+            match lane.watch.examine(now, lane.pace.round_trip, self.caution, self.answered, || path_works(id)) {
+                Finding::Nothing => {}
+                Finding::Doubt => doubted.push(at),
+                Finding::Dead => {
+                    self.convicted = lane.pair.map(|pair| (now, pair)).or(self.convicted);
+                    self.close(at, Failure::new(FailureKind::Silent, "it fell silent"));
+                }
+            }
+        }
+        for at in (0..self.lanes.len()).filter(|_| !doubted.is_empty()) {
+            let lane = &mut self.lanes[at];
+            let pings = lane.flights.iter().filter(|flight| flight.transfer.is_none()).count();
+            if lane.is_up() && pings < MOST_PINGS && (!lane.watch.on_trial || doubted.contains(&at)) {
+                lane.watch.on_trial = true;
+                self.send_control(now, at, Op::Ping);
+            }
+        }
+    }
+
+    /// A pair has a new lane. If it was convicted just now, that was wrong, and we grow more patient.
+    pub(super) fn acquit(&mut self, now: Time, pair: usize) {
+        if self.convicted.is_some_and(|(at, convicted)| convicted == pair && now < at + ACQUITTAL) {
+            self.caution = (self.caution * 2).clamp(CAUTION, Duration::from_secs(1));
+        }
+    }
+}

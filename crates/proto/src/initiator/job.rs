@@ -1,0 +1,153 @@
+//! What goes into an initiator and what comes out.
+
+use std::sync::Arc;
+
+use crate::pairing::{Failure, Route};
+use crate::slice::{Ranges, Slice};
+use crate::wire::{AtomicOp, Status};
+use crate::{LaneId, RegionId, Time};
+
+/// Names a transfer among those to one peer, in order of submission.
+pub type TransferId = u64;
+
+/// The main work of a transfer.
+#[derive(Clone, Debug, Default)]
+pub enum Work {
+    /// None, beyond its signal and notification.
+    #[default]
+    Nothing,
+    /// Copy ranges to the peer.
+    Write(Arc<Ranges>),
+    /// Copy ranges from the peer.
+    Read(Arc<Ranges>),
+    /// Make one round trip.
+    Ping,
+    /// Fetch a page of the peer's regions, from this one on.
+    List(RegionId),
+}
+
+/// How a transfer stands to those before it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Order {
+    /// It may overtake them.
+    #[default]
+    Any,
+    /// It and all later ones start when they have ended. It fails if one has failed since the last flush.
+    After,
+    /// It ends when they have ended, and reports whether one has failed since the last flush.
+    Flush,
+}
+
+/// A transfer to carry out: the work, then the signal, then the notification.
+#[derive(Clone, Debug, Default)]
+#[allow(missing_docs)]
+pub struct Job {
+    pub work: Work,
+    pub signal: Option<AtomicOp>,
+    pub notification: Option<Arc<[u8]>>,
+    pub order: Order,
+    pub deadline: Time,
+}
+
+/// What one request asks for. [`RequestFrame`](crate::wire::RequestFrame) is the target's view of the same.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub enum Op {
+    Write(Slice),
+    Read(Slice),
+    Confirm(Arc<[RegionId]>),
+    Atomic(AtomicOp),
+    Notify(Arc<[u8]>),
+    List(RegionId),
+    Ping,
+    Fence(LaneId),
+}
+
+impl Op {
+    /// Whether it changes the target, and so may be sent again only behind a fence.
+    pub fn changes_target(&self) -> bool {
+        matches!(self, Self::Write(_) | Self::Atomic(_) | Self::Notify(_))
+    }
+
+    pub(super) fn bytes(&self) -> u64 {
+        match self {
+            Self::Write(slice) | Self::Read(slice) => slice.bytes(),
+            Self::Notify(message) => message.len() as u64,
+            _ => 0,
+        }
+    }
+}
+
+/// A request for a lane to send. The target applies a lane's requests in order.
+#[derive(Clone, Debug)]
+pub struct Request {
+    /// Its number on the lane.
+    pub id: u64,
+    /// We have the replies to all requests below this number.
+    pub settled: u64,
+    /// The target is to skip it unless the request before it succeeded.
+    pub chained: bool,
+    /// What it asks for.
+    pub op: Op,
+}
+
+/// What is known of the peer's memory after a transfer has failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Effect {
+    /// Nothing has changed, and nothing will.
+    Untouched,
+    /// Some or all of it was written, and nothing more will be.
+    Partial,
+    /// Some of it may have been written, and more may yet be, until a later write to that peer succeeds.
+    Unknown,
+}
+
+/// Why a transfer failed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// The peer refused a request, because of this region.
+    Refused(Status, RegionId),
+    /// Its deadline passed.
+    TimedOut,
+    /// The peer has no lane, for this reason.
+    Unreachable(Failure),
+    /// The caller cancelled it.
+    Cancelled,
+    /// This region of ours was deregistered under it.
+    Deregistered(RegionId),
+    /// Our engine closed.
+    Closed,
+    /// Its lane failed, and the peer no longer knows whether it applied an atomic or a notification.
+    Forgotten,
+    /// It was to follow a transfer that failed, for this reason.
+    EarlierFailed(Box<Cause>),
+}
+
+/// What a transfer that succeeded brings back.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Output {
+    /// Its atomic's earlier value.
+    pub value: u64,
+    /// Its page of regions.
+    pub body: Vec<u8>,
+}
+
+/// How a transfer ended.
+pub type Outcome = Result<Output, (Cause, Effect)>;
+
+/// Something for the engine to do.
+#[derive(Debug)]
+pub enum Action<T> {
+    /// Open a lane, and report [`opened`](super::Initiator::opened) or [`closed`](super::Initiator::closed).
+    Dial(LaneId, Route),
+    /// The lane has requests to [`take`](super::Initiator::take_requests).
+    Send(LaneId),
+    /// Close the lane. Once it can touch no local memory, report [`closed`](super::Initiator::closed).
+    Close(LaneId, Failure),
+    /// The transfer that was submitted with this token has ended.
+    End(T, Outcome),
+    /// A live lane has failed.
+    Failed(Route, Failure),
+    /// A route that had failed works again.
+    Mended(Route),
+}

@@ -1,0 +1,212 @@
+//! Everything that one engine decides about its transfers to one peer.
+//!
+//! The engine reports events, calls [`Initiator::advance`] after each batch of them and [`Initiator::tick`] when
+//! [`Initiator::next_tick`] says, and carries out the [`Action`]s. The work is split by concern: `lifecycle` starts and
+//! ends transfers, `schedule` deals out their slices, `failover` fences failed lanes, and `dialling` opens new ones.
+
+mod dialling;
+mod failover;
+mod job;
+mod lane;
+mod lifecycle;
+mod pace;
+mod schedule;
+mod transfer;
+mod watch;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+pub use job::{Action, Cause, Effect, Job, Op, Order, Outcome, Output, Request, TransferId, Work};
+
+use self::failover::Unfenced;
+use self::lane::{Lane, State};
+use self::schedule::Queues;
+use self::transfer::Transfer;
+use crate::pairing::{Failure, Pair, Pairing, Topology};
+use crate::wire::{Reply, WireError};
+use crate::{LaneId, Time};
+
+const BUSY_TICK: Duration = Duration::from_millis(4);
+const CALM_TICK: Duration = Duration::from_millis(50);
+/// For this long after a transfer, failed lanes are still replaced.
+const IN_USE: Duration = Duration::from_secs(5);
+/// After this long without a transfer, the lanes that load added are closed.
+const UNUSED: Duration = Duration::from_secs(30);
+
+/// The initiating side of all lanes to one incarnation of a peer. `T` is the engine's token for a transfer.
+#[derive(Debug)]
+pub struct Initiator<T> {
+    pairing: Pairing,
+    /// In order of id.
+    lanes: Vec<Lane>,
+    next_lane: LaneId,
+    /// The pairing is to be consulted at the next advance.
+    replan: bool,
+    reviewed_at: Time,
+    /// Why the peer cannot be reached, and when that was found.
+    verdict: Option<(Failure, Time)>,
+
+    transfers: BTreeMap<TransferId, Transfer<T>>,
+    next_transfer: TransferId,
+    /// Ordered transfers that wait to be the oldest. None after the first of them may start.
+    barriers: BTreeSet<TransferId>,
+    /// The first failure since the last flush.
+    unflushed: Option<Cause>,
+    /// No transfer has a deadline or a stage of stopping before this.
+    next_due: Time,
+    used_at: Option<Time>,
+    queues: Queues,
+
+    unfenced: Vec<Unfenced>,
+    /// When the latest request that has been answered was sent.
+    answered: Time,
+    /// Extra patience with silent lanes, and when a lane was last convicted and on which pair.
+    caution: Duration,
+    convicted: Option<(Time, usize)>,
+
+    actions: VecDeque<Action<T>>,
+}
+
+impl<T> Initiator<T> {
+    /// An initiator with no lanes yet. Under load it opens at least `streams` of them. Their ids count up from
+    /// `first_lane`, which must keep them apart from those of the engine's other initiators.
+    pub fn new(topology: &Topology, streams: usize, first_lane: LaneId) -> Self {
+        Self {
+            pairing: Pairing::new(topology, streams),
+            lanes: Vec::new(),
+            next_lane: first_lane.max(1),
+            replan: false,
+            reviewed_at: Time::ZERO,
+            verdict: None,
+            transfers: BTreeMap::new(),
+            next_transfer: 0,
+            barriers: BTreeSet::new(),
+            unflushed: None,
+            next_due: Time::MAX,
+            used_at: None,
+            queues: Queues::default(),
+            unfenced: Vec::new(),
+            answered: Time::ZERO,
+            caution: Duration::ZERO,
+            convicted: None,
+            actions: VecDeque::new(),
+        }
+    }
+
+    /// The next thing for the engine to do.
+    pub fn poll(&mut self) -> Option<Action<T>> {
+        self.actions.pop_front()
+    }
+
+    /// Acts on the events reported since the last call.
+    pub fn advance(&mut self, now: Time) {
+        self.send_fences(now);
+        self.dispatch(now);
+        if std::mem::take(&mut self.replan) {
+            self.dial(now);
+        }
+    }
+
+    /// Acts on the passing of time, and advances. `path_works` asks whether the network has acknowledged everything
+    /// sent on a lane, or has bytes waiting on it.
+    pub fn tick(&mut self, now: Time, path_works: impl FnMut(LaneId) -> bool) {
+        self.expire_transfers(now);
+        self.examine_lanes(now, path_works);
+        self.tend_pairs(now);
+        self.advance(now);
+    }
+
+    /// When [`Initiator::tick`] is next needed, if no event comes first.
+    pub fn next_tick(&self, now: Time) -> Option<Time> {
+        if !self.transfers.is_empty() {
+            Some(now + BUSY_TICK)
+        } else if self.is_in_use(now) || self.lanes.iter().any(|lane| !lane.is_up()) {
+            Some(now + CALM_TICK)
+        } else {
+            self.used_at.filter(|_| self.pairing.wide).map(|at| at + UNUSED)
+        }
+    }
+
+    /// Appends the requests that a lane should send. From now on they count as possibly delivered.
+    pub fn take_requests(&mut self, lane: LaneId, out: &mut Vec<Request>) {
+        if let Some(lane) = self.lane_mut(lane).filter(|lane| lane.is_up()) {
+            lane.take_requests(out);
+        }
+    }
+
+    /// A lane has received bytes, or a dial has connected and begun its handshake.
+    pub fn heard(&mut self, now: Time, lane: LaneId) {
+        let Some(at) = self.position(lane) else { return };
+        match self.lanes[at].state {
+            State::Dialling { .. } => self.dial_connected(at),
+            _ => self.lanes[at].watch.heard(now),
+        }
+    }
+
+    /// A lane has received the reply to request `id`. For a read, its bytes are in place. After an error, close it.
+    pub fn reply(&mut self, now: Time, lane: LaneId, id: u64, reply: Reply, body: &[u8]) -> Result<(), WireError> {
+        let unasked = WireError::Malformed("reply to no request");
+        let lane = self.lane_mut(lane).ok_or(unasked.clone())?;
+        let (pair, flight) = (lane.pair, lane.land(now, id).ok_or(unasked)?);
+        self.answered = self.answered.max(flight.sent_at);
+        if let (Some(pair), Op::Write(slice) | Op::Read(slice)) = (pair, &flight.op) {
+            self.pairing.pairs[pair].bytes += slice.bytes();
+        }
+        match (flight.transfer, flight.op) {
+            (Some((transfer, _)), op) => self.update(now, transfer, |transfer| {
+                transfer.out -= 1;
+                transfer.answered(op, reply, body);
+            }),
+            (None, Op::Fence(fenced)) => self.fenced(now, fenced, reply, body),
+            (None, _) => {}
+        }
+        Ok(())
+    }
+
+    /// How many transfers are under way.
+    pub fn active(&self) -> usize {
+        self.transfers.len()
+    }
+
+    /// The tokens of the transfers under way.
+    pub fn transfers(&self) -> impl Iterator<Item = (TransferId, &T)> {
+        self.transfers.iter().map(|(id, transfer)| (*id, &transfer.token))
+    }
+
+    /// The lanes that are being dialled or await a reply.
+    pub fn busy_lanes(&self) -> impl Iterator<Item = LaneId> {
+        self.lanes.iter().filter(|lane| !lane.is_up() || !lane.flights.is_empty()).map(|lane| lane.id)
+    }
+
+    /// Every route to the peer, and how it has fared.
+    pub fn pairs(&self) -> &[Pair] {
+        &self.pairing.pairs
+    }
+
+    fn is_in_use(&self, now: Time) -> bool {
+        !self.transfers.is_empty() || self.used_at.is_some_and(|at| now < at + IN_USE)
+    }
+
+    fn position(&self, lane: LaneId) -> Option<usize> {
+        self.lanes.binary_search_by_key(&lane, |lane| lane.id).ok()
+    }
+
+    fn lane_mut(&mut self, lane: LaneId) -> Option<&mut Lane> {
+        self.position(lane).map(|at| &mut self.lanes[at])
+    }
+
+    /// Queues a request of our own, outside any transfer and any window.
+    fn send_control(&mut self, now: Time, at: usize, op: Op) {
+        if self.lanes[at].push(now, None, op, false) {
+            self.actions.push_back(Action::Send(self.lanes[at].id));
+        }
+    }
+
+    fn close(&mut self, at: usize, failure: Failure) {
+        let lane = &mut self.lanes[at];
+        if std::mem::replace(&mut lane.state, State::Closing) != State::Closing {
+            self.actions.push_back(Action::Close(lane.id, failure));
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! How fast a lane delivers, and so how much it may hold.
+//!
+//! A lane's window is what it delivers in a round trip and a few milliseconds. Every lane's queue is then equally long
+//! in time, so a lane twenty times slower finishes a transfer's tail with the rest.
+
+use std::time::Duration;
+
+use crate::Time;
+
+const MIN_SLICE: u64 = 16 << 10;
+const MIN_WINDOW: u64 = 2 * MIN_SLICE;
+const MAX_WINDOW: u64 = 256 << 20;
+const FIRST_WINDOW: f64 = (64 << 10) as f64;
+/// Seconds of delivery that a window holds beyond its round trip. It must ride out the scheduler's hiccups.
+const QUEUE: f64 = 0.004;
+/// Seconds of busy time over which the rate is averaged. Shapers pass bursts that a shorter memory would believe.
+const MEMORY: f64 = 0.025;
+
+#[derive(Debug)]
+pub(super) struct Pace {
+    /// Bytes delivered and the seconds that they took, both fading.
+    delivered: f64,
+    busy: f64,
+    /// The last delivery, or when the lane last left idleness.
+    mark: Time,
+    /// The shortest round trip seen.
+    pub round_trip: Duration,
+    in_flight: u64,
+}
+
+impl Pace {
+    /// The window then grows by what is delivered, as in a slow start.
+    pub fn new(round_trip: Duration) -> Self {
+        Self { delivered: FIRST_WINDOW, busy: QUEUE, mark: Time::ZERO, round_trip, in_flight: 0 }
+    }
+
+    pub fn sent(&mut self, now: Time, bytes: u64) {
+        if self.in_flight == 0 {
+            self.mark = now;
+        }
+        self.in_flight += bytes;
+    }
+
+    pub fn answered(&mut self, now: Time, sent_at: Time, bytes: u64) {
+        self.round_trip = self.round_trip.min(now.saturating_sub(sent_at));
+        // With next to nothing in flight, the time taken shows the round trip and not the rate.
+        if bytes > 0 && self.in_flight >= MIN_SLICE {
+            let took = now.saturating_sub(self.mark).as_secs_f64().min(2.0 * MEMORY);
+            let fade = MEMORY / (MEMORY + took);
+            self.delivered = self.delivered * fade + bytes as f64;
+            self.busy = self.busy * fade + took;
+        }
+        if bytes > 0 {
+            self.mark = now;
+            self.in_flight -= bytes;
+        }
+    }
+
+    /// Bytes a second.
+    pub fn rate(&self) -> f64 {
+        self.delivered / self.busy
+    }
+
+    pub fn window(&self) -> u64 {
+        let seconds = QUEUE + 1.5 * self.round_trip.as_secs_f64();
+        ((self.rate() * seconds) as u64).clamp(MIN_WINDOW, MAX_WINDOW)
+    }
+
+    /// The largest slice for this lane: several fit its window, so that it never runs dry between replies.
+    pub fn slice(&self, most: u64) -> u64 {
+        (self.window() / 4 / MIN_SLICE * MIN_SLICE).clamp(MIN_SLICE, most)
+    }
+
+    /// Seconds until `bytes` more would be delivered.
+    pub fn finish(&self, bytes: u64) -> f64 {
+        self.round_trip.as_secs_f64() + (self.in_flight + bytes) as f64 / self.rate()
+    }
+}

@@ -1,0 +1,195 @@
+//! One transfer: what is left to send, what is out, and how it will end.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::job::{Cause, Effect, Job, Op, Order, Outcome, Output, Work};
+use super::lane::Class;
+use crate::slice::{MAX_SLICE_RANGES, Slice};
+use crate::wire::{AtomicOp, Reply, Status};
+use crate::{RegionId, Time};
+
+/// A transfer up to this size is small, and is not spread over lanes.
+pub(super) const SMALL: u64 = 64 << 10;
+
+#[derive(Debug)]
+pub(super) struct Transfer<T> {
+    pub token: T,
+    /// `Any` once nothing before it holds it back.
+    pub order: Order,
+    pub is_flush: bool,
+    /// The queue that it stands in.
+    pub queued: Option<Class>,
+    pub deadline: Time,
+    pub bytes: u64,
+    writes: bool,
+    /// Whether it changes the target at all.
+    pub changes_target: bool,
+    uncut: Option<Slice>,
+    retries: Vec<Slice>,
+    query: Option<Op>,
+    /// Regions that were read without a copy. They must still be registered after the last byte has landed.
+    unconfirmed: BTreeSet<RegionId>,
+    signal: Option<AtomicOp>,
+    notification: Option<Arc<[u8]>>,
+    /// Requests on lanes that can still touch local memory.
+    pub out: usize,
+    /// Changes on closed lanes whose fate only a fence will tell.
+    pub unfenced: usize,
+    output: Output,
+    effect: Effect,
+    /// A failure that no further reply can undo.
+    failure: Option<Cause>,
+    /// Why and when it was told to stop. It still succeeds if nothing was left to send.
+    pub stop: Option<(Cause, Time)>,
+    /// It no longer waits for fences.
+    pub abandoned: bool,
+}
+
+impl<T> Transfer<T> {
+    pub fn new(job: Job, token: T) -> Self {
+        let writes = matches!(job.work, Work::Write(_));
+        let (uncut, query) = match job.work {
+            Work::Write(ranges) | Work::Read(ranges) => (Some(Slice::whole(ranges)), None),
+            Work::Ping => (None, Some(Op::Ping)),
+            Work::List(from) => (None, Some(Op::List(from))),
+            Work::Nothing => (None, None),
+        };
+        Self {
+            token,
+            order: job.order,
+            is_flush: job.order == Order::Flush,
+            queued: None,
+            deadline: job.deadline,
+            bytes: uncut.as_ref().map_or(0, Slice::bytes),
+            writes,
+            changes_target: writes || job.signal.is_some() || job.notification.is_some(),
+            uncut: uncut.filter(|slice| slice.bytes() > 0),
+            retries: Vec::new(),
+            query,
+            unconfirmed: BTreeSet::new(),
+            signal: job.signal,
+            notification: job.notification,
+            out: 0,
+            unfenced: 0,
+            output: Output::default(),
+            effect: Effect::Untouched,
+            failure: None,
+            stop: None,
+            abandoned: false,
+        }
+    }
+
+    /// Whether it is a notification or an atomic with no data.
+    pub fn is_message(&self) -> bool {
+        self.bytes == 0 && self.changes_target
+    }
+
+    pub fn is_doomed(&self) -> bool {
+        self.failure.is_some() || self.stop.is_some()
+    }
+
+    pub fn fail(&mut self, cause: Cause) {
+        self.failure.get_or_insert(cause);
+    }
+
+    /// Bytes in the run that the next slice is cut from.
+    pub fn next_bytes(&self) -> u64 {
+        self.retries.last().or(self.uncut.as_ref()).map_or(0, Slice::bytes)
+    }
+
+    fn has_steps(&self) -> bool {
+        self.query.is_some() || !self.unconfirmed.is_empty() || self.signal.is_some() || self.notification.is_some()
+    }
+
+    /// The class of the request that it could send now. Its steps follow its data one by one.
+    pub fn ready(&self) -> Option<Class> {
+        match self.next_bytes() {
+            _ if self.is_doomed() => None,
+            0 => (self.out + self.unfenced == 0 && self.has_steps()).then_some(Class::Small),
+            _ => Some(if self.bytes <= SMALL { Class::Small } else { Class::Bulk }),
+        }
+    }
+
+    /// Takes its next request, with at most `most` bytes of data.
+    pub fn next(&mut self, most: u64) -> Option<Op> {
+        let Some(run) = self.retries.last_mut().or(self.uncut.as_mut()) else { return self.next_step() };
+        let slice = run.split_front(most);
+        if run.bytes() == 0 && self.retries.pop().is_none() {
+            self.uncut = None;
+        }
+        self.out += 1;
+        Some(if self.writes { Op::Write(slice) } else { Op::Read(slice) })
+    }
+
+    /// Whether `op` is all of a write, so that the steps can ride behind it and save a round trip each.
+    pub fn can_chain(&self, op: &Op) -> bool {
+        matches!(op, Op::Write(slice) if slice.bytes() == self.bytes)
+    }
+
+    pub fn next_step(&mut self) -> Option<Op> {
+        let step = if self.unconfirmed.is_empty() {
+            let query = self.query.take();
+            query.or_else(|| self.signal.take().map(Op::Atomic)).or_else(|| self.notification.take().map(Op::Notify))?
+        } else {
+            Op::Confirm(std::iter::from_fn(|| self.unconfirmed.pop_first()).take(MAX_SLICE_RANGES).collect())
+        };
+        self.out += 1;
+        Some(step)
+    }
+
+    /// Takes back a request that is known not to have been carried out in full.
+    pub fn put_back(&mut self, op: Op) {
+        match op {
+            Op::Write(slice) | Op::Read(slice) => self.retries.push(slice),
+            Op::Confirm(regions) => self.unconfirmed.extend(regions.iter()),
+            Op::Atomic(signal) => self.signal = Some(signal),
+            Op::Notify(message) => self.notification = Some(message),
+            Op::List(_) | Op::Ping | Op::Fence(_) => self.query = Some(op),
+        }
+    }
+
+    /// Takes the reply, or the receipt, for one of its requests.
+    pub fn answered(&mut self, op: Op, reply: Reply, body: &[u8]) {
+        if op.changes_target() && (reply.status == Status::Ok || reply.touched) {
+            self.effect = self.effect.max(Effect::Partial);
+        }
+        match (reply.status, op) {
+            (Status::Ok, Op::Read(slice)) if reply.unconfirmed => {
+                let mut last = None;
+                let regions = slice.ranges().map(|range| range.region);
+                self.unconfirmed.extend(regions.filter(|region| last.replace(*region) != Some(*region)));
+            }
+            (Status::Ok, Op::Atomic(_)) => self.output.value = reply.value,
+            (Status::Ok, Op::List(_)) => self.output.body = body.to_vec(),
+            (Status::Ok, _) => {}
+            (Status::Interrupted, op @ Op::Write(_)) => self.put_back(op),
+            (status, _) => self.fail(Cause::Refused(status, reply.value)),
+        }
+    }
+
+    /// One of its changes was on a lane that is now fenced, but whose receipts are lost.
+    pub fn forgotten(&mut self, op: Op) {
+        if let Op::Write(_) = op {
+            self.effect = self.effect.max(Effect::Partial);
+            self.put_back(op);
+        } else {
+            self.effect = Effect::Unknown;
+            self.fail(Cause::Forgotten);
+        }
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.failure.is_none() && self.out + self.unfenced == 0 && self.next_bytes() == 0 && !self.has_steps()
+    }
+
+    /// Ends it. Only a transfer that is complete and `sure` succeeds.
+    pub fn end(self, sure: bool) -> (T, Outcome) {
+        if sure && self.is_complete() {
+            return (self.token, Ok(self.output));
+        }
+        let effect = if self.unfenced > 0 { Effect::Unknown } else { self.effect };
+        let cause = self.failure.or(self.stop.map(|(cause, _)| cause)).unwrap_or(Cause::TimedOut);
+        (self.token, Err((cause, effect)))
+    }
+}

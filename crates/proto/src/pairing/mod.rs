@@ -1,0 +1,298 @@
+//! Which lanes to open to a peer, and when to try again.
+
+mod failure;
+mod routes;
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+pub use failure::{Failure, FailureKind};
+use routes::Rank;
+pub(crate) use routes::Tier;
+pub use routes::{Route, Topology, overlaps};
+
+use crate::Time;
+
+/// Under load every natural pair gets a lane, if there are no more than this.
+const ALL_PAIRS: usize = 64;
+const MOST_DIALS: usize = 64;
+/// A dial that has heard nothing for this long no longer holds back its alternatives.
+const SLOW_DIAL: Duration = Duration::from_millis(100);
+const FIRST_PAUSE: Duration = Duration::from_millis(10);
+/// The longest pause between dials of a pair that should work, and of one that never has.
+const EAGER_PAUSE: Duration = Duration::from_millis(500);
+const LAZY_PAUSE: Duration = Duration::from_secs(30);
+/// A lane that lived this long is replaced at once.
+const PROVEN: Duration = Duration::from_secs(1);
+
+/// A route and how it has fared.
+#[derive(Clone, Debug)]
+pub struct Pair {
+    /// The route.
+    pub route: Route,
+    /// Its live lanes.
+    pub up: usize,
+    /// Bytes delivered over it.
+    pub bytes: u64,
+    /// Lanes dialled.
+    pub dials: u64,
+    /// Live lanes lost.
+    pub failures: u64,
+    /// Why its last lane closed, until another opens.
+    pub failure: Option<Failure>,
+    pub(crate) tier: Tier,
+    rank: Rank,
+    ends: Option<[usize; 2]>,
+    dial: Option<Dial>,
+    worked: bool,
+    /// Added under load because both its rails had headroom.
+    extra: bool,
+    bytes_at_review: u64,
+    pause: Duration,
+    retry_at: Time,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Dial {
+    since: Time,
+    connected: bool,
+}
+
+impl Pair {
+    /// Whether a lane is being dialled.
+    pub fn is_dialling(&self) -> bool {
+        self.dial.is_some()
+    }
+
+    fn is_promising(&self, now: Time) -> bool {
+        self.dial.is_some_and(|dial| dial.connected || now < dial.since + SLOW_DIAL)
+    }
+
+    /// Whether it has a lane or may soon, so that no alternative is needed yet.
+    fn is_hopeful(&self, now: Time) -> bool {
+        match &self.failure {
+            _ if self.up > 0 => true,
+            // Only a refusal rules the host rail out. Silence there is a paused peer, which TCP would not help.
+            failure if self.tier == Tier::Host => !failure.as_ref().is_some_and(Failure::is_answer),
+            Some(failure) if failure.kind != FailureKind::Retired => false,
+            _ if self.dial.is_some() => self.is_promising(now),
+            _ => self.rank == Rank::First,
+        }
+    }
+}
+
+/// All the pairs to one peer.
+#[derive(Debug)]
+pub(crate) struct Pairing {
+    pub pairs: Vec<Pair>,
+    /// Load has been seen, so more than the first lanes are wanted.
+    pub wide: bool,
+    rails: usize,
+    streams: usize,
+    worked: bool,
+}
+
+impl Pairing {
+    pub fn new(topology: &Topology, streams: usize) -> Self {
+        let mut pairing = Self { pairs: Vec::new(), wide: false, rails: 0, streams, worked: false };
+        pairing.update(topology);
+        pairing
+    }
+
+    /// Adopts new rails, and returns the new index of each old pair that is left.
+    pub fn update(&mut self, topology: &Topology) -> Vec<Option<usize>> {
+        let mut moved = vec![None; self.pairs.len()];
+        let mut old: HashMap<_, _> =
+            self.pairs.drain(..).enumerate().map(|(index, pair)| (pair.route.clone(), (index, pair))).collect();
+        for routes::Candidate { route, tier, rank, ends } in topology.candidates() {
+            let pair = match old.remove(&route) {
+                Some((index, pair)) => {
+                    moved[index] = Some(self.pairs.len());
+                    Pair { tier, rank, ends, ..pair }
+                }
+                None => Pair {
+                    route,
+                    tier,
+                    rank,
+                    ends,
+                    up: 0,
+                    bytes: 0,
+                    dials: 0,
+                    failures: 0,
+                    failure: None,
+                    dial: None,
+                    worked: false,
+                    extra: false,
+                    bytes_at_review: 0,
+                    pause: Duration::ZERO,
+                    retry_at: Time::ZERO,
+                },
+            };
+            self.pairs.push(pair);
+        }
+        self.rails = topology.local.len() + topology.remote.len();
+        moved
+    }
+
+    /// The pairs to dial now, which it marks as being dialled. With `spare`, one lane more than bulk needs is wanted;
+    /// it comes with `true`.
+    pub fn plan(&mut self, now: Time, spare: Spare) -> Vec<(usize, bool)> {
+        let mut wanted = Vec::new();
+        for tier in [Tier::Host, Tier::Loopback, Tier::Network, Tier::Detour] {
+            self.plan_tier(now, tier, spare, &mut wanted);
+            if self.pairs.iter().any(|pair| pair.tier == tier && pair.is_hopeful(now)) {
+                break;
+            }
+        }
+        wanted.sort_by_key(|&(index, _)| (self.pairs[index].rank != Rank::First, self.pairs[index].dials));
+        wanted.truncate(MOST_DIALS.saturating_sub(self.pairs.iter().filter(|pair| pair.dial.is_some()).count()));
+        for &(index, _) in &wanted {
+            self.pairs[index].dial = Some(Dial { since: now, connected: false });
+            self.pairs[index].dials += 1;
+        }
+        wanted
+    }
+
+    fn plan_tier(&self, now: Time, tier: Tier, spare: Spare, wanted: &mut Vec<(usize, bool)>) {
+        let pairs = || self.pairs.iter().enumerate().filter(|(_, pair)| pair.tier == tier);
+        let natural = pairs().filter(|(_, pair)| pair.rank <= Rank::Natural).count();
+        let live = pairs().filter(|(_, pair)| pair.up > 0).count();
+        // One TCP stream keeps one core busy, so few pairs get several streams each.
+        let streams =
+            if self.wide && tier != Tier::Host { (self.streams / live.max(natural).max(1)).max(1) } else { 1 };
+
+        let (mut covered, mut untried) = (vec![false; self.rails], vec![false; self.rails]);
+        for (_, pair) in pairs() {
+            for rail in pair.ends.into_iter().flatten() {
+                covered[rail] |= pair.is_hopeful(now);
+                untried[rail] |= pair.rank <= Rank::Natural && pair.dials == 0;
+            }
+        }
+        let mut spare = if self.wide { spare } else { Spare::Unwanted };
+        for (index, pair) in pairs().filter(|(_, pair)| pair.dial.is_none() && pair.retry_at <= now) {
+            let bare = |rail: &usize| !covered[*rail] && (pair.rank <= Rank::Natural || !untried[*rail]);
+            let chosen = match pair.rank {
+                Rank::First => true,
+                Rank::Natural => pair.extra || (self.wide && natural <= ALL_PAIRS),
+                Rank::Remote => false,
+            };
+            let for_bulk = pair.up - usize::from(spare == Spare::On(index));
+            if (chosen || pair.up > 0 || pair.ends.iter().flatten().any(bare)) && for_bulk < streams {
+                wanted.push((index, false));
+            } else if spare == Spare::Wanted && pair.up > 0 {
+                wanted.push((index, true));
+                spare = Spare::Unwanted;
+            }
+        }
+    }
+
+    /// Among too many pairs to open them all, chooses more between rails that have lately carried less than their
+    /// side's best. Such a rail is either slow or held back by its partner, and a new partner shows which.
+    pub fn review(&mut self) {
+        let mut carried = vec![0; self.rails];
+        for pair in &mut self.pairs {
+            let bytes = pair.bytes - std::mem::replace(&mut pair.bytes_at_review, pair.bytes);
+            pair.ends.into_iter().flatten().for_each(|rail| carried[rail] += bytes);
+        }
+        let best = [0, 1].map(|side| self.pairs.iter().filter_map(|pair| Some(carried[pair.ends?[side]])).max());
+        let mut allowance = self.rails.saturating_sub(self.pairs.iter().filter(|pair| pair.extra).count());
+        for pair in self.pairs.iter_mut().filter(|pair| pair.rank == Rank::Natural && pair.dials == 0 && !pair.extra) {
+            let Some(ends) = pair.ends else { continue };
+            if allowance > 0 && [0, 1].iter().all(|&side| carried[ends[side]] < best[side].unwrap_or(0) / 5 * 4) {
+                pair.extra = true;
+                allowance -= 1;
+                ends.into_iter().for_each(|rail| carried[rail] = u64::MAX);
+            }
+        }
+    }
+
+    /// Goes back to wanting only the first lanes.
+    pub fn narrow(&mut self) {
+        self.wide = false;
+        self.pairs.iter_mut().for_each(|pair| pair.extra = false);
+    }
+
+    /// Whether a pair's lane should stay while there is no load.
+    pub fn is_needed_idle(&self, index: usize) -> bool {
+        let all_first_work = self
+            .pairs
+            .iter()
+            .all(|pair| pair.tier != self.pairs[index].tier || pair.rank != Rank::First || pair.up > 0);
+        self.pairs[index].rank == Rank::First || !all_first_work
+    }
+
+    /// The far end has taken the connection, though the handshake is not done.
+    pub fn connected(&mut self, index: usize) {
+        if let Some(dial) = &mut self.pairs[index].dial {
+            dial.connected = true;
+        }
+    }
+
+    /// A dial has succeeded. Returns the failure that this mends, if the pair had no lane.
+    pub fn opened(&mut self, index: usize) -> Option<Failure> {
+        self.worked = true;
+        let pair = &mut self.pairs[index];
+        (pair.dial, pair.worked) = (None, true);
+        pair.up += 1;
+        pair.failure.take().filter(|failure| pair.up == 1 && failure.kind != FailureKind::Retired)
+    }
+
+    /// A lane has closed after living this long, or a dial has failed.
+    pub fn closed(&mut self, now: Time, index: usize, lived: Option<Duration>, failure: Failure) {
+        let pair = &mut self.pairs[index];
+        let retired = failure.kind == FailureKind::Retired;
+        match lived {
+            Some(_) => (pair.up, pair.failures) = (pair.up - 1, pair.failures + u64::from(!retired)),
+            None => pair.dial = None,
+        }
+        let eager = pair.worked || pair.rank == Rank::First;
+        pair.pause = match lived {
+            Some(lived) if retired || lived >= PROVEN => Duration::ZERO,
+            _ if eager => (pair.pause * 2).clamp(FIRST_PAUSE, EAGER_PAUSE),
+            _ => (pair.pause * 2).clamp(EAGER_PAUSE, LAZY_PAUSE),
+        };
+        // A dial that timed out has had its pause.
+        let waited = eager && lived.is_none() && failure.kind == FailureKind::Silent;
+        pair.retry_at = if waited { now } else { now + pair.pause };
+        pair.failure = Some(failure);
+    }
+
+    /// Why the peer cannot be reached, once that is known well enough to fail transfers before their deadline:
+    /// where it once answered there is now a refusal, or every first try has failed and one was refused.
+    pub fn verdict(&self, now: Time) -> Option<Failure> {
+        if self.pairs.is_empty() && !self.worked {
+            return Some(Failure::new(FailureKind::Refused, "the two engines have no kind of rail in common"));
+        }
+        let first_try = |pair: &Pair| !self.worked && pair.dial.is_some() && pair.failure.is_none();
+        if self.pairs.iter().any(|pair| pair.up > 0 || pair.is_promising(now) || first_try(pair)) {
+            return None;
+        }
+        let answered = |pair: &Pair| pair.failure.as_ref().is_some_and(Failure::is_answer);
+        let refused = self.pairs.iter().any(|pair| answered(pair) && (pair.worked || !self.worked));
+        refused.then(|| self.explanation()).flatten()
+    }
+
+    /// The most telling of the pairs' failures.
+    pub fn explanation(&self) -> Option<Failure> {
+        let failures = self.pairs.iter().filter_map(|pair| Some((pair, pair.failure.as_ref()?)));
+        let (pair, failure) = failures.max_by_key(|(pair, failure)| (failure.kind, pair.rank == Rank::First))?;
+        let place = pair.route.destination.map_or("on this host".to_owned(), |address| format!("at {address}"));
+        Some(Failure::new(failure.kind, format!("{failure} ({place})")))
+    }
+
+    /// Forgets refusals, so that the next verdict rests on fresh dials.
+    pub fn forgive(&mut self) {
+        for pair in &mut self.pairs {
+            (pair.failure, pair.retry_at) = (None, Time::ZERO);
+        }
+    }
+}
+
+/// The state of the spare lane, which is kept free of bulk so that small transfers never queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Spare {
+    Unwanted,
+    Wanted,
+    /// It is live on this pair.
+    On(usize),
+}

@@ -1,0 +1,341 @@
+//! The frames on a lane: a header, a body that the receiver buffers, and a payload that goes straight to memory.
+//!
+//! Requests run from the engine that dialled the lane, and each gets one `DONE`. A read's `DATA` comes before its
+//! `DONE`, which can therefore still report a region that was revoked on the way.
+
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use super::{AtomicOp, WireError, within};
+use crate::initiator::{Op, Request};
+use crate::limits::MAX_FRAME_BYTES;
+use crate::slice::{MAX_SLICE_BYTES, MAX_SLICE_RANGES, Slice};
+use crate::{LaneId, RegionId};
+
+/// The values of [`Header::kind`].
+#[allow(missing_docs)]
+pub mod kind {
+    pub const WRITE: u8 = 1;
+    pub const READ: u8 = 2;
+    pub const CONFIRM: u8 = 3;
+    pub const ATOMIC: u8 = 4;
+    pub const NOTIFY: u8 = 5;
+    pub const LIST: u8 = 6;
+    pub const PING: u8 = 7;
+    pub const FENCE: u8 = 8;
+    pub const DONE: u8 = 128;
+    pub const DATA: u8 = 129;
+    pub const CARD: u8 = 130;
+}
+
+/// The bits of [`Header::flags`].
+pub mod flag {
+    /// The body ends in one [`Loan`](super::Loan) for each extent, in place of a payload.
+    pub const LENT: u8 = 1;
+    /// Skip this request unless the one before it succeeded.
+    pub const CHAINED: u8 = 2;
+    /// See [`Reply::unconfirmed`](super::Reply::unconfirmed).
+    pub const UNCONFIRMED: u8 = 4;
+    /// See [`Reply::touched`](super::Reply::touched).
+    pub const TOUCHED: u8 = 8;
+}
+
+/// Starts every frame.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+pub struct Header {
+    /// One of [`kind`].
+    pub kind: u8,
+    /// Any of [`flag`].
+    pub flags: u8,
+    /// A reply's [`Status`].
+    pub status: U16,
+    /// Bytes of body.
+    pub body: U32,
+    /// Bytes of payload.
+    pub payload: U32,
+    /// Sent as zero and ignored.
+    pub reserved: U32,
+    /// The request's number on its lane.
+    pub id: U64,
+    /// In a request, [`Request::settled`]; in a reply, [`Reply::value`].
+    pub value: U64,
+}
+
+impl Header {
+    /// Its size in bytes.
+    pub const SIZE: usize = size_of::<Self>();
+
+    /// Reads the header that `bytes` begins, if all of it is there, and checks its sizes.
+    pub fn peek(bytes: &[u8]) -> Result<Option<Self>, WireError> {
+        let Ok((header, _)) = Self::read_from_prefix(bytes) else { return Ok(None) };
+        within("frame", header.body.get() as usize, MAX_FRAME_BYTES)?;
+        within("payload", header.payload.get() as usize, MAX_SLICE_BYTES as usize)?;
+        Ok(Some(header))
+    }
+
+    /// Bytes of header and body.
+    pub fn buffered(&self) -> usize {
+        Self::SIZE + self.body.get() as usize
+    }
+
+    /// Whether a bit of [`flag`] is set.
+    pub fn has(&self, flag: u8) -> bool {
+        self.flags & flag != 0
+    }
+
+    fn new(kind: u8, id: u64) -> Self {
+        Self { kind, id: id.into(), ..Self::new_zeroed() }
+    }
+
+    /// Appends this header and whatever `body` appends.
+    fn write(mut self, out: &mut Vec<u8>, body: impl FnOnce(&mut Vec<u8>)) {
+        let start = out.len();
+        out.extend_from_slice(&[0; Self::SIZE]);
+        body(out);
+        self.body.set((out.len() - start - Self::SIZE) as u32);
+        out[start..start + Self::SIZE].copy_from_slice(self.as_bytes());
+    }
+
+    fn carrying(mut self, bytes: u64, loans: &[Loan]) -> Self {
+        if loans.is_empty() {
+            self.payload.set(bytes as u32);
+        } else {
+            self.flags |= flag::LENT;
+        }
+        self
+    }
+}
+
+/// A range of the target's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct Extent {
+    pub region: U64,
+    pub offset: U64,
+    pub len: U32,
+}
+
+/// Where a receiver on the same host may pull an extent's bytes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+pub struct Loan {
+    /// The region whose mapping the receiver was given, or zero for the sender's address space.
+    pub mapping: U64,
+    /// The offset into that.
+    pub offset: U64,
+}
+
+/// How a request ended.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Status {
+    /// It was carried out.
+    #[default]
+    Ok = 0,
+    /// The target does not know this request, or the initiator this status.
+    Unsupported = 1,
+    /// The region was never registered.
+    UnknownRegion = 2,
+    /// The region has been deregistered.
+    Stale = 3,
+    /// The region's rights forbid it.
+    Denied = 4,
+    /// It reaches past the region's end.
+    OutOfBounds = 5,
+    /// An atomic's word is not aligned.
+    Misaligned = 6,
+    /// The target holds all the notifications that it may.
+    QueueFull = 7,
+    /// Registered memory could not be touched: it was unmapped, or its file shrank.
+    Fault = 8,
+    /// It was chained to a request that failed.
+    Skipped = 9,
+    /// Its lane closed while it was being applied. Only receipts say this.
+    Interrupted = 10,
+}
+
+impl Status {
+    pub(crate) fn from_code(code: u32) -> Self {
+        use Status::*;
+        let all = [
+            Ok,
+            Unsupported,
+            UnknownRegion,
+            Stale,
+            Denied,
+            OutOfBounds,
+            Misaligned,
+            QueueFull,
+            Fault,
+            Skipped,
+            Interrupted,
+        ];
+        all.get(code as usize).copied().unwrap_or(Unsupported)
+    }
+}
+
+/// The target's answer to a request.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Reply {
+    /// How it ended.
+    pub status: Status,
+    /// An atomic's earlier value, or the region that caused a failure.
+    pub value: u64,
+    /// A read's bytes were sent without a copy, so they may have been fetched after this reply was made.
+    pub unconfirmed: bool,
+    /// A write that failed had already changed some bytes.
+    pub touched: bool,
+}
+
+impl Reply {
+    /// Success, with a value.
+    pub fn ok(value: u64) -> Self {
+        Self { value, ..Self::default() }
+    }
+
+    /// A failure that changed nothing.
+    pub fn refusal(status: Status, region: RegionId) -> Self {
+        Self { status, value: region, ..Self::default() }
+    }
+}
+
+/// A request as the target reads it.
+#[derive(Debug, PartialEq, Eq)]
+pub enum RequestFrame<'a> {
+    /// Store the payload, or what the loans point at, in these extents.
+    Write(&'a [Extent], &'a [Loan]),
+    /// Send these extents.
+    Read(&'a [Extent]),
+    /// Say whether these regions are all still registered.
+    Confirm(&'a [U64]),
+    /// Apply an atomic.
+    Atomic(AtomicOp),
+    /// Queue a notification.
+    Notify(&'a [u8]),
+    /// List the regions from this one on.
+    List(RegionId),
+    /// Answer.
+    Ping,
+    /// Close this other lane of the same initiator, and return its receipts.
+    Fence(LaneId),
+    /// A later version's request: skip its payload and say so.
+    Unsupported,
+}
+
+impl<'a> RequestFrame<'a> {
+    /// Appends `request`'s header and body. A write's payload must follow, unless `loans` stand for it.
+    pub fn encode(request: &Request, loans: &[Loan], out: &mut Vec<u8>) {
+        let flags = if request.chained { flag::CHAINED } else { 0 };
+        let header = |kind| Header { flags, value: request.settled.into(), ..Header::new(kind, request.id) };
+        match &request.op {
+            Op::Write(slice) => header(kind::WRITE).carrying(slice.bytes(), loans).write(out, |out| {
+                write_extents(slice, out);
+                out.extend_from_slice(loans.as_bytes());
+            }),
+            Op::Read(slice) => header(kind::READ).write(out, |out| write_extents(slice, out)),
+            Op::Confirm(regions) => {
+                header(kind::CONFIRM).write(out, |out| out.extend(regions.iter().flat_map(|id| id.to_le_bytes())));
+            }
+            Op::Atomic(op) => header(kind::ATOMIC).write(out, |out| op.encode(out)),
+            Op::Notify(message) => header(kind::NOTIFY).write(out, |out| out.extend_from_slice(message)),
+            Op::List(from) => header(kind::LIST).write(out, |out| out.extend(from.to_le_bytes())),
+            Op::Ping => header(kind::PING).write(out, |_| {}),
+            Op::Fence(lane) => header(kind::FENCE).write(out, |out| out.extend(lane.to_le_bytes())),
+        }
+    }
+
+    /// Reads a request from its header and body.
+    pub fn decode(header: &Header, body: &'a [u8]) -> Result<Self, WireError> {
+        let malformed = WireError::Malformed("request");
+        let number = || body.first_chunk().map(|bytes| u64::from_le_bytes(*bytes)).ok_or(malformed.clone());
+        let (frame, payload) = match header.kind {
+            kind::WRITE if header.has(flag::LENT) => {
+                let count = body.len() / (size_of::<Extent>() + size_of::<Loan>());
+                let (table, loans) = body.split_at(count * size_of::<Extent>());
+                let loans = <[Loan]>::ref_from_bytes_with_elems(loans, count).map_err(|_| malformed.clone())?;
+                (Self::Write(read_extents(table)?.0, loans), 0)
+            }
+            kind::WRITE => read_extents(body).map(|(extents, bytes)| (Self::Write(extents, &[]), bytes))?,
+            kind::READ => (Self::Read(read_extents(body)?.0), 0),
+            kind::CONFIRM => (Self::Confirm(FromBytes::ref_from_bytes(body).map_err(|_| malformed.clone())?), 0),
+            kind::ATOMIC => (AtomicOp::decode(body).map_or(Self::Unsupported, Self::Atomic), 0),
+            kind::NOTIFY => (Self::Notify(body), 0),
+            kind::LIST => (Self::List(number()?), 0),
+            kind::PING => (Self::Ping, 0),
+            kind::FENCE => (Self::Fence(number()?), 0),
+            _ => return Ok(Self::Unsupported),
+        };
+        if payload == u64::from(header.payload.get()) { Ok(frame) } else { Err(malformed) }
+    }
+}
+
+fn write_extents(slice: &Slice, out: &mut Vec<u8>) {
+    for range in slice.ranges() {
+        let extent =
+            Extent { region: range.region.into(), offset: range.offset.into(), len: U32::new(range.len as u32) };
+        out.extend_from_slice(extent.as_bytes());
+    }
+}
+
+fn read_extents(table: &[u8]) -> Result<(&[Extent], u64), WireError> {
+    let extents = <[Extent]>::ref_from_bytes(table).map_err(|_| WireError::Malformed("table of ranges"))?;
+    within("range count", extents.len(), MAX_SLICE_RANGES)?;
+    let bytes: u64 = extents.iter().map(|extent| u64::from(extent.len.get())).sum();
+    within("slice", bytes as usize, MAX_SLICE_BYTES as usize)?;
+    Ok((extents, bytes))
+}
+
+/// What the target sends, as the initiator reads it.
+#[derive(Debug, PartialEq, Eq)]
+pub enum ReplyFrame<'a> {
+    /// A request has ended. Lists and fences return a body.
+    Done(Reply, &'a [u8]),
+    /// A read's bytes: the payload, or these loans if there are any.
+    Data(&'a [Loan]),
+    /// The target's rails have changed, and this is its new card.
+    Card(&'a [u8]),
+    /// A later version's news: skip it and its payload.
+    Unsupported,
+}
+
+impl<'a> ReplyFrame<'a> {
+    /// Appends the frame that ends request `id`.
+    pub fn encode_done(id: u64, reply: Reply, body: &[u8], out: &mut Vec<u8>) {
+        let flags = (u8::from(reply.unconfirmed) * flag::UNCONFIRMED) | (u8::from(reply.touched) * flag::TOUCHED);
+        let status = U16::new(reply.status as u16);
+        Header { flags, status, value: reply.value.into(), ..Header::new(kind::DONE, id) }
+            .write(out, |out| out.extend_from_slice(body));
+    }
+
+    /// Appends the start of read `id`'s data. A payload of `bytes` must follow, unless `loans` stand for it.
+    pub fn encode_data(id: u64, bytes: u64, loans: &[Loan], out: &mut Vec<u8>) {
+        Header::new(kind::DATA, id).carrying(bytes, loans).write(out, |out| out.extend_from_slice(loans.as_bytes()));
+    }
+
+    /// Appends a new card.
+    pub fn encode_card(card: &[u8], out: &mut Vec<u8>) {
+        Header::new(kind::CARD, 0).write(out, |out| out.extend_from_slice(card));
+    }
+
+    /// Reads a reply from its header and body.
+    pub fn decode(header: &Header, body: &'a [u8]) -> Result<Self, WireError> {
+        let malformed = WireError::Malformed("reply");
+        match header.kind {
+            kind::DATA if !header.has(flag::LENT) => Ok(Self::Data(&[])),
+            kind::DONE | kind::DATA | kind::CARD if header.payload != 0 => Err(malformed),
+            kind::DATA => FromBytes::ref_from_bytes(body).map(Self::Data).map_err(|_| malformed),
+            kind::DONE => {
+                let reply = Reply {
+                    status: Status::from_code(header.status.get().into()),
+                    value: header.value.get(),
+                    unconfirmed: header.has(flag::UNCONFIRMED),
+                    touched: header.has(flag::TOUCHED),
+                };
+                Ok(Self::Done(reply, body))
+            }
+            kind::CARD => Ok(Self::Card(body)),
+            _ => Ok(Self::Unsupported),
+        }
+    }
+}
