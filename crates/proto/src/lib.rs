@@ -9,6 +9,7 @@ pub mod handshake;
 pub mod initiator;
 pub mod limits;
 pub mod pairing;
+pub mod size;
 pub mod slice;
 pub mod target;
 pub mod wire;

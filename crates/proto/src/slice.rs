@@ -10,6 +10,10 @@ pub const MAX_SLICE_RANGES: usize = 1024;
 /// The most bytes that a receiver accepts in a slice.
 pub const MAX_SLICE_BYTES: u64 = 64 << 20;
 
+/// A slice up to this size is copied as it is sent. A larger one may be read from its source later, even after its
+/// transfer has ended, so nothing that vouches for its bytes may be sent before they are acknowledged.
+pub const ALWAYS_COPIED: u64 = 64 << 10;
+
 /// Bytes to move between our memory and a peer's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Range {

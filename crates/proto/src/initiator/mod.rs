@@ -24,7 +24,7 @@ use self::lane::{Lane, State};
 use self::schedule::Queues;
 use self::transfer::Transfer;
 use crate::pairing::{Failure, Pair, Pairing, Topology};
-use crate::wire::{Reply, WireError};
+use crate::wire::{Reply, Status, WireError};
 use crate::{LaneId, Time};
 
 const BUSY_TICK: Duration = Duration::from_millis(4);
@@ -174,9 +174,29 @@ impl<T> Initiator<T> {
         self.transfers.iter().map(|(id, transfer)| (*id, &transfer.token))
     }
 
-    /// The lanes that are being dialled or await a reply.
-    pub fn busy_lanes(&self) -> impl Iterator<Item = LaneId> {
-        self.lanes.iter().filter(|lane| !lane.is_up() || !lane.flights.is_empty()).map(|lane| lane.id)
+    /// The lane that a caller who waits for a transfer had best drive.
+    pub fn lane_of(&self, transfer: TransferId) -> Option<LaneId> {
+        self.transfers.get(&transfer)?.lane
+    }
+
+    /// Whether a lane awaits a reply.
+    pub fn is_busy(&self, lane: LaneId) -> bool {
+        self.position(lane).is_some_and(|at| !self.lanes[at].flights.is_empty())
+    }
+
+    /// Bytes of writes that a lane has yet to take.
+    pub fn untaken_bytes(&self, lane: LaneId) -> u64 {
+        let Some(lane) = self.position(lane).map(|at| &self.lanes[at]) else { return 0 };
+        let untaken = lane.flights.iter().rev().take_while(|flight| flight.id >= lane.taken);
+        untaken.filter(|flight| flight.op.changes_target()).map(|flight| flight.op.bytes()).sum()
+    }
+
+    /// The local memory of request `id` could not be read, so its transfer fails. Close the lane next.
+    pub fn faulted(&mut self, now: Time, lane: LaneId, id: u64) {
+        let flight = self.lane_mut(lane).and_then(|lane| lane.flights.iter().find(|flight| flight.id == id));
+        if let Some((transfer, _)) = flight.and_then(|flight| flight.transfer) {
+            self.update(now, transfer, |transfer| transfer.fail(Cause::Refused(Status::Fault, 0)));
+        }
     }
 
     /// Every route to the peer, and how it has fared.

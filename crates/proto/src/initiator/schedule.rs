@@ -130,6 +130,9 @@ impl<T> Initiator<T> {
         if transfer.is_message() {
             self.queues.last_message = Some((lane.id, lane.next_id));
         }
+        if transfer.out == 1 {
+            transfer.lane = Some(lane.id);
+        }
         let chain = transfer.can_chain(&op);
         if lane.push(now, Some((id, class)), op, false) {
             self.actions.push_back(Action::Send(lane.id));

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use super::job::{Cause, Effect, Job, Op, Order, Outcome, Output, Work};
 use super::lane::Class;
-use crate::slice::{MAX_SLICE_RANGES, Slice};
+use crate::slice::{ALWAYS_COPIED, MAX_SLICE_RANGES, Slice};
 use crate::wire::{AtomicOp, Reply, Status};
-use crate::{RegionId, Time};
+use crate::{LaneId, RegionId, Time};
 
 /// A transfer up to this size is small, and is not spread over lanes.
 pub(super) const SMALL: u64 = 64 << 10;
@@ -34,6 +34,8 @@ pub(super) struct Transfer<T> {
     notification: Option<Arc<[u8]>>,
     /// Requests on lanes that can still touch local memory.
     pub out: usize,
+    /// The lane that took the first of them.
+    pub lane: Option<LaneId>,
     /// Changes on closed lanes whose fate only a fence will tell.
     pub unfenced: usize,
     output: Output,
@@ -71,6 +73,7 @@ impl<T> Transfer<T> {
             signal: job.signal,
             notification: job.notification,
             out: 0,
+            lane: None,
             unfenced: 0,
             output: Output::default(),
             effect: Effect::Untouched,
@@ -122,9 +125,9 @@ impl<T> Transfer<T> {
         Some(if self.writes { Op::Write(slice) } else { Op::Read(slice) })
     }
 
-    /// Whether `op` is all of a write, so that the steps can ride behind it and save a round trip each.
+    /// Whether `op` is all of a copied write, so that the steps can ride behind it and save a round trip each.
     pub fn can_chain(&self, op: &Op) -> bool {
-        matches!(op, Op::Write(slice) if slice.bytes() == self.bytes)
+        matches!(op, Op::Write(slice) if slice.bytes() == self.bytes && self.bytes <= ALWAYS_COPIED)
     }
 
     pub fn next_step(&mut self) -> Option<Op> {
@@ -163,7 +166,7 @@ impl<T> Transfer<T> {
             (Status::Ok, Op::Atomic(_)) => self.output.value = reply.value,
             (Status::Ok, Op::List(_)) => self.output.body = body.to_vec(),
             (Status::Ok, _) => {}
-            (Status::Interrupted, op @ Op::Write(_)) => self.put_back(op),
+            (Status::Interrupted, op @ (Op::Write(_) | Op::Read(_))) => self.put_back(op),
             (status, _) => self.fail(Cause::Refused(status, reply.value)),
         }
     }

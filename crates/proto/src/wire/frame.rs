@@ -151,7 +151,7 @@ pub enum Status {
     Fault = 8,
     /// It was chained to a request that failed.
     Skipped = 9,
-    /// Its lane closed while it was being applied. Only receipts say this.
+    /// Its lane closed while it was being applied, or its loans could not be pulled. It is to be sent again.
     Interrupted = 10,
 }
 
