@@ -93,6 +93,11 @@ impl Receipts {
     /// Reads what [`Receipts::to_bytes`] wrote.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, WireError> {
         let wire = WireReceipts::decode(bytes).map_err(|_| WireError::Malformed("receipts"))?;
+        within("count of receipts", wire.receipts.len(), MAX_UNSETTLED)?;
+        // One that the search missed would pass for a request that was never begun.
+        if !wire.receipts.is_sorted_by(|a, b| a.id < b.id) {
+            return Err(WireError::Malformed("order of receipts"));
+        }
         let receipts = wire.receipts.into_iter().map(|WireReceipt { id, status, value, touched }| {
             (id, Reply { status: Status::from_code(status), value, touched, unconfirmed: false })
         });

@@ -92,6 +92,8 @@ impl Listing {
 
     /// Reads what [`Listing::to_bytes`] wrote.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, WireError> {
-        Self::decode(bytes).map_err(|_| WireError::Malformed("list of regions"))
+        let listing = Self::decode(bytes).map_err(|_| WireError::Malformed("list of regions"))?;
+        listing.regions.iter().try_for_each(|region| within("label", region.label.len(), MAX_NAME_BYTES))?;
+        Ok(listing)
     }
 }
