@@ -23,9 +23,7 @@ impl<T> Initiator<T> {
         if let Some((failure, _)) = self.verdict.as_ref().filter(|_| transfer.order != Order::Flush) {
             transfer.fail(Cause::Unreachable(failure.clone()));
         }
-        if transfer.order == Order::After {
-            self.barriers.insert(id);
-        }
+        self.sequence.submitted(id, transfer.order);
         self.next_due = self.next_due.min(transfer.deadline);
         self.transfers.insert(id, transfer);
         self.update(now, id, |_| {});
@@ -86,17 +84,14 @@ impl<T> Initiator<T> {
             return false;
         }
         let Some(transfer) = self.transfers.remove(&id) else { return false };
-        self.barriers.remove(&id);
         if self.used_at.is_some() {
             self.used_at = Some(now);
         }
         let counts = !transfer.is_flush;
         let (token, outcome) = transfer.end(sure);
-        if let Err((cause, _)) = &outcome
-            && counts
-        {
-            self.unflushed.get_or_insert_with(|| cause.clone());
-        }
+        let failure = outcome.as_ref().err().filter(|_| counts).map(|(cause, _)| cause);
+        let next = || self.transfers.range(id..).next().map_or(self.next_transfer, |(next, _)| *next);
+        self.sequence.ended(id, failure, next);
         self.actions.push_back(Action::End(token, outcome));
         true
     }
@@ -106,8 +101,7 @@ impl<T> Initiator<T> {
         while let Some((&id, oldest)) = self.transfers.first_key_value()
             && oldest.order != Order::Any
         {
-            let earlier = if oldest.is_flush { self.unflushed.take() } else { self.unflushed.clone() };
-            self.barriers.remove(&id);
+            let earlier = self.sequence.release(id);
             self.apply(now, id, |transfer| {
                 transfer.order = Order::Any;
                 if let Some(cause) = earlier {
@@ -115,7 +109,8 @@ impl<T> Initiator<T> {
                 }
             });
         }
-        self.queues.unblock(self.barriers.first().copied(), &mut self.transfers);
+        let barrier = self.sequence.barrier(self.transfers.keys().next().copied());
+        self.queues.unblock(barrier, &mut self.transfers);
     }
 
     pub(super) fn expire_transfers(&mut self, now: Time) {

@@ -9,18 +9,20 @@ mod failover;
 mod job;
 mod lane;
 mod lifecycle;
+mod order;
 mod pace;
 mod schedule;
 mod transfer;
 mod watch;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 pub use job::{Action, Cause, Effect, Job, Op, Order, Outcome, Output, Request, TransferId, Work};
 
 use self::failover::Unfenced;
 use self::lane::{Lane, State};
+use self::order::Sequence;
 use self::schedule::Queues;
 use self::transfer::Transfer;
 use crate::pairing::{Failure, Pair, Pairing, Topology};
@@ -49,10 +51,7 @@ pub struct Initiator<T> {
 
     transfers: BTreeMap<TransferId, Transfer<T>>,
     next_transfer: TransferId,
-    /// Ordered transfers that wait to be the oldest. None after the first of them may start.
-    barriers: BTreeSet<TransferId>,
-    /// The first failure since the last flush.
-    unflushed: Option<Cause>,
+    sequence: Sequence,
     /// No transfer has a deadline or a stage of stopping before this.
     next_due: Time,
     used_at: Option<Time>,
@@ -81,8 +80,7 @@ impl<T> Initiator<T> {
             verdict: None,
             transfers: BTreeMap::new(),
             next_transfer: 0,
-            barriers: BTreeSet::new(),
-            unflushed: None,
+            sequence: Sequence::default(),
             next_due: Time::MAX,
             used_at: None,
             queues: Queues::default(),

@@ -1,0 +1,6 @@
+//! The initiator under scripted events. The simulator covers random ones.
+
+#[path = "../common/fabric.rs"]
+mod fabric;
+mod order;
+mod rig;

@@ -1,0 +1,80 @@
+//! Ordered transfers and flushes.
+
+use polyrail_proto::initiator::{Cause, Effect, Job, Order, Outcome};
+use polyrail_proto::wire::{Reply, Status};
+
+use crate::rig::{Rig, write};
+
+fn flush() -> Job {
+    Job { order: Order::Flush, deadline: write(0, Order::Any).deadline, ..Job::default() }
+}
+
+fn failed_by(cause: Cause) -> Outcome {
+    Err((Cause::EarlierFailed(Box::new(cause)), Effect::Untouched))
+}
+
+#[test]
+fn a_flush_neither_reports_nor_hides_a_later_failure() {
+    let mut rig = Rig::with_rails([2, 2]);
+    rig.submit("slow", write(8, Order::Any));
+    let slow = rig.sent();
+    rig.submit("flush", flush());
+    rig.submit("data", write(8, Order::Any));
+    let data = rig.sent();
+    rig.submit("flag", write(8, Order::After));
+    rig.reply(&data, Reply::refusal(Status::Denied, 1));
+    rig.reply(&slow, Reply::ok(0));
+    assert!(rig.outcomes["flush"].is_ok());
+    assert_eq!(rig.outcomes.get("flag"), Some(&failed_by(Cause::Refused(Status::Denied, 1))));
+}
+
+#[test]
+fn an_ordered_transfer_ignores_a_later_failure() {
+    let mut rig = Rig::with_rails([2, 2]);
+    rig.submit("data", write(8, Order::Any));
+    let data = rig.sent();
+    rig.submit("flag", write(8, Order::After));
+    let later = rig.submit("later", write(8, Order::Any));
+    rig.initiator.cancel(rig.now, later, Cause::Cancelled);
+    rig.reply(&data, Reply::ok(0));
+    let flag = rig.sent();
+    rig.reply(&flag, Reply::ok(0));
+    assert!(rig.outcomes["flag"].is_ok());
+    rig.submit("flush", flush());
+    assert_eq!(rig.outcomes["flush"], failed_by(Cause::Cancelled));
+}
+
+#[test]
+fn a_cancelled_ordered_transfer_still_holds_back_later_ones() {
+    let mut rig = Rig::with_rails([2, 2]);
+    rig.submit("first", write(8, Order::Any));
+    let first = rig.sent();
+    let ordered = rig.submit("ordered", write(8, Order::After));
+    rig.initiator.cancel(rig.now, ordered, Cause::Cancelled);
+    rig.submit("last", write(8, Order::Any));
+    assert_eq!(rig.sent(), []);
+    rig.reply(&first, Reply::ok(0));
+    assert_eq!(rig.sent().len(), 1);
+}
+
+#[test]
+fn a_cancelled_flush_leaves_its_report_to_the_next() {
+    let mut rig = Rig::with_rails([2, 2]);
+    rig.submit("slow", write(8, Order::Any));
+    let slow = rig.sent();
+    rig.submit("data", write(8, Order::Any));
+    let data = rig.sent();
+    rig.reply(&data, Reply::refusal(Status::Stale, 1));
+    let cancelled = rig.submit("cancelled", flush());
+    rig.initiator.cancel(rig.now, cancelled, Cause::Cancelled);
+    rig.reply(&slow, Reply::ok(0));
+    for name in ["ordered", "ordered again"] {
+        rig.submit(name, write(8, Order::After));
+    }
+    rig.submit("next", flush());
+    rig.submit("last", flush());
+    for name in ["ordered", "ordered again", "next"] {
+        assert_eq!(rig.outcomes[name], failed_by(Cause::Refused(Status::Stale, 1)), "{name}");
+    }
+    assert!(rig.outcomes["last"].is_ok());
+}
