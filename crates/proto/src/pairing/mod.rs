@@ -64,6 +64,13 @@ impl Pair {
         self.dial.is_some()
     }
 
+    /// Its place when there is not room to dial all. First pairs that have only ever failed must not crowd out the
+    /// probes that would find their rails' real partners.
+    fn turn(&self) -> impl Ord + use<> {
+        let favoured = self.worked || (self.rank == Rank::First && self.dials == 0);
+        (!favoured, self.dials, self.rank)
+    }
+
     fn is_promising(&self, now: Time) -> bool {
         self.dial.is_some_and(|dial| dial.connected || now < dial.since + SLOW_DIAL)
     }
@@ -144,7 +151,7 @@ impl Pairing {
                 break;
             }
         }
-        wanted.sort_by_key(|&(index, _)| (self.pairs[index].rank != Rank::First, self.pairs[index].dials));
+        wanted.sort_by_key(|&(index, _)| self.pairs[index].turn());
         wanted.truncate(MOST_DIALS.saturating_sub(self.pairs.iter().filter(|pair| pair.dial.is_some()).count()));
         for &(index, _) in &wanted {
             self.pairs[index].dial = Some(Dial { since: now, connected: false });

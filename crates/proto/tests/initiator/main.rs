@@ -2,5 +2,6 @@
 
 #[path = "../common/fabric.rs"]
 mod fabric;
+mod lanes;
 mod order;
 mod rig;

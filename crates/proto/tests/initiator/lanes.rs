@@ -1,0 +1,144 @@
+//! Lanes cover every N by M rails, up to 32 by 32.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use fastrand::Rng;
+use polyrail_proto::initiator::Order;
+use polyrail_proto::pairing::{Route, Topology, overlaps};
+use polyrail_proto::wire::{RailInfo, Transport};
+
+use crate::fabric::{Fabric, WIRINGS, Wiring, ends};
+use crate::rig::{Answer, Rig, write};
+
+fn all_counts() -> impl Iterator<Item = [usize; 2]> {
+    (1..=32).flat_map(|local| (1..=32).map(move |remote| [local, remote]))
+}
+
+/// Equal, mixed, partly unknown or absurd.
+fn speeds(count: usize, rng: &mut Rng) -> Vec<u32> {
+    let choices: [&[u32]; 4] = [&[10_000], &[100, 1000, 25_000, 400_000], &[0, 0, 1000], &[1, 7, u32::MAX]];
+    let choices = choices[rng.usize(..choices.len())];
+    (0..count).map(|_| choices[rng.usize(..choices.len())]).collect()
+}
+
+fn fabric(wiring: Wiring, counts: [usize; 2], rng: &mut Rng) -> Fabric {
+    let [local, remote] = counts.map(|count| speeds(count, rng));
+    Fabric::new(wiring, [&local, &remote], rng)
+}
+
+fn covers(pairs: &BTreeSet<[usize; 2]>, counts: [usize; 2]) -> bool {
+    [0, 1].iter().all(|&side| pairs.iter().map(|pair| pair[side]).collect::<BTreeSet<_>>().len() == counts[side])
+}
+
+fn live_pairs(rig: &Rig) -> BTreeSet<[usize; 2]> {
+    rig.lanes.values().map(ends).collect()
+}
+
+#[test]
+fn overlaps_could_fill_both_sides_with_fewer_pairs_than_rails() {
+    let mut rng = Rng::with_seed(1);
+    for counts in all_counts().flat_map(|counts| [counts; 4]) {
+        let sides = counts.map(|count| speeds(count, &mut rng));
+        let pairs = overlaps(&sides[0], &sides[1]);
+        assert!(pairs.len() < counts[0] + counts[1], "{sides:?}");
+
+        // Every rail must be able to carry its share of its side's speed, over pairs that are all of use.
+        let weights = sides.each_ref().map(|side| side.iter().map(|it| u128::from(*it).max(1)).collect::<Vec<_>>());
+        let share = |side: usize| weights[side].iter().map(|it| it * weights[1 - side].iter().sum::<u128>()).collect();
+        let [mut local, mut remote]: [Vec<u128>; 2] = [0, 1].map(share);
+        for (i, j) in pairs {
+            let flow = local[i].min(remote[j]);
+            assert!(flow > 0, "{sides:?}");
+            (local[i], remote[j]) = (local[i] - flow, remote[j] - flow);
+        }
+        assert!(local.iter().chain(&remote).all(|left| *left == 0), "{sides:?}");
+    }
+}
+
+#[test]
+fn the_first_dials_cover_every_rail_and_are_fewer_than_the_rails() {
+    let mut rng = Rng::with_seed(2);
+    for wiring in [Wiring::OneSubnet, Wiring::SubnetPerRail, Wiring::Routed] {
+        for counts in all_counts() {
+            let mut rig = Rig::on(&fabric(wiring, counts, &mut rng));
+            rig.initiator.wake(rig.now);
+            rig.settle();
+            assert!(covers(&live_pairs(&rig), counts), "{wiring:?} {counts:?}");
+            rig.tick(1000);
+            assert!(rig.dials.len() < counts[0] + counts[1], "{wiring:?} {counts:?}");
+            assert_eq!(rig.dials.len(), live_pairs(&rig).len(), "a dial was wasted on {wiring:?} {counts:?}");
+        }
+    }
+}
+
+#[test]
+fn probing_finds_every_rail_of_a_shuffled_rail_only_fabric() {
+    let mut rng = Rng::with_seed(3);
+    for counts in all_counts() {
+        let mut rig = Rig::on(&fabric(Wiring::RailOnly, counts, &mut rng));
+        // Each round of 64 dials takes under a second, and no pair should need a second try.
+        let limit = Duration::from_secs(1 + (counts[0] * counts[1]).div_ceil(64) as u64);
+        while !covers(&live_pairs(&rig), counts) {
+            assert!(rig.now <= limit, "{counts:?} has only {:?}", live_pairs(&rig));
+            rig.initiator.wake(rig.now);
+            rig.tick(100);
+        }
+    }
+}
+
+#[test]
+fn load_opens_every_reachable_pair_of_up_to_64() {
+    let mut rng = Rng::with_seed(4);
+    for (wiring, counts) in WIRINGS.into_iter().flat_map(|wiring| all_counts().map(move |counts| (wiring, counts))) {
+        let fabric = fabric(wiring, counts, &mut rng);
+        let all = (0..counts[0]).flat_map(|local| (0..counts[1]).map(move |remote| [local, remote]));
+        let reachable: BTreeSet<_> = all.filter(|pair| fabric.reaches(*pair)).collect();
+        let mut rig = Rig::on(&fabric);
+        rig.submit("bulk", write(1 << 30, Order::Any));
+        rig.tick(4);
+        if counts[0] * counts[1] <= 64 || wiring == Wiring::SubnetPerRail {
+            assert_eq!(live_pairs(&rig), reachable, "{wiring:?} {counts:?}");
+        } else {
+            assert!(live_pairs(&rig).len() < counts[0] + counts[1], "{wiring:?} {counts:?}");
+        }
+    }
+}
+
+#[test]
+fn the_lanes_that_load_added_close_after_it() {
+    let mut rig = Rig::on(&fabric(Wiring::OneSubnet, [4, 6], &mut Rng::with_seed(5)));
+    rig.initiator.wake(rig.now);
+    rig.settle();
+    let first = live_pairs(&rig);
+    rig.initiator.widen(rig.now);
+    rig.settle();
+    assert_eq!(live_pairs(&rig).len(), 24);
+    while let Some(next) = rig.initiator.next_tick(rig.now) {
+        rig.tick((next - rig.now).as_millis() as u64);
+    }
+    assert_eq!((rig.lanes.len(), live_pairs(&rig)), (first.len(), first));
+}
+
+#[test]
+fn each_tier_is_tried_only_when_those_before_it_fail() {
+    let host = RailInfo { transport: Transport::Host, name: "host".into(), addresses: Vec::new(), port: 0, mbits: 0 };
+    let [local, remote] = fabric(Wiring::OneSubnet, [1, 1], &mut Rng::with_seed(6)).rails;
+    let [local, remote] = [local, remote].map(|rails| [rails, vec![host.clone()]].concat());
+    let topology = Topology { local, remote, detour: Some("192.0.2.1:7000".parse().unwrap()) };
+    let tiers = ["host", "0", "any"];
+    for working in 0..tiers.len() {
+        let answer = move |route: &Route| match &*route.local {
+            local if tiers[working..].contains(&local) => Answer::Welcome,
+            "host" => Answer::Refusal,
+            _ => Answer::Silence,
+        };
+        let mut rig = Rig::new(&topology, answer);
+        rig.submit("write", write(8, Order::Any));
+        (0..100).for_each(|_| rig.tick(4));
+        let dialled: BTreeSet<&str> = rig.dials.iter().map(|route| &*route.local).collect();
+        assert_eq!(dialled, tiers[..=working].iter().copied().collect());
+        assert_eq!(rig.lanes.values().map(|route| &route.local).collect::<Vec<_>>(), [tiers[working]]);
+        assert!(rig.outcomes.is_empty(), "{:?}", rig.outcomes);
+    }
+}
