@@ -54,6 +54,7 @@ pub struct Initiator<T> {
     sequence: Sequence,
     /// No transfer has a deadline or a stage of stopping before this.
     next_due: Time,
+    /// `None` before the first transfer, and after shutting down.
     used_at: Option<Time>,
     queues: Queues,
 
@@ -203,7 +204,7 @@ impl<T> Initiator<T> {
     }
 
     fn is_in_use(&self, now: Time) -> bool {
-        !self.transfers.is_empty() || self.used_at.is_some_and(|at| now < at + IN_USE)
+        self.used_at.is_some_and(|at| !self.transfers.is_empty() || now < at + IN_USE)
     }
 
     fn position(&self, lane: LaneId) -> Option<usize> {

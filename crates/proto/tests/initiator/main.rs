@@ -1,5 +1,6 @@
 //! The initiator under scripted events. The simulator covers random ones.
 
+mod ending;
 #[path = "../common/fabric.rs"]
 mod fabric;
 mod lanes;
