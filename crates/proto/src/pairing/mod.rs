@@ -45,6 +45,8 @@ pub struct Pair {
     ends: Option<[usize; 2]>,
     dial: Option<Dial>,
     worked: bool,
+    /// It has lost a lane, and no dial has yet shown whether it still works.
+    untested: bool,
     /// Added under load because both its rails had headroom.
     extra: bool,
     bytes_at_review: u64,
@@ -129,6 +131,7 @@ impl Pairing {
                     failure: None,
                     dial: None,
                     worked: false,
+                    untested: false,
                     extra: false,
                     bytes_at_review: 0,
                     pause: Duration::ZERO,
@@ -156,6 +159,7 @@ impl Pairing {
         for &(index, _) in &wanted {
             self.pairs[index].dial = Some(Dial { since: now, connected: false });
             self.pairs[index].dials += 1;
+            self.pairs[index].untested = false;
         }
         wanted
     }
@@ -252,6 +256,7 @@ impl Pairing {
             Some(_) => (pair.up, pair.failures) = (pair.up - 1, pair.failures + u64::from(!retired)),
             None => pair.dial = None,
         }
+        pair.untested = lived.is_some() && pair.dial.is_none() && !failure.is_answer();
         let eager = pair.worked || pair.rank == Rank::First;
         pair.pause = match lived {
             Some(lived) if retired || lived >= PROVEN => Duration::ZERO,
@@ -271,7 +276,7 @@ impl Pairing {
             return Some(Failure::new(FailureKind::Refused, "the two engines have no kind of rail in common"));
         }
         let first_try = |pair: &Pair| !self.worked && pair.dial.is_some() && pair.failure.is_none();
-        if self.pairs.iter().any(|pair| pair.up > 0 || pair.is_promising(now) || first_try(pair)) {
+        if self.pairs.iter().any(|pair| pair.up > 0 || pair.untested || pair.is_promising(now) || first_try(pair)) {
             return None;
         }
         let answered = |pair: &Pair| pair.failure.as_ref().is_some_and(Failure::is_answer);

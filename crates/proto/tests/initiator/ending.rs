@@ -1,8 +1,10 @@
 //! Shutting down, and giving up on a peer.
 
-use polyrail_proto::initiator::{Cause, Effect, Order};
+use polyrail_proto::initiator::{Cause, Effect, Order, Output};
+use polyrail_proto::pairing::{Failure, FailureKind};
+use polyrail_proto::wire::Reply;
 
-use crate::rig::{Rig, write};
+use crate::rig::{Answer, Rig, write};
 
 #[test]
 fn nothing_is_dialled_while_the_last_lanes_close() {
@@ -19,4 +21,42 @@ fn nothing_is_dialled_while_the_last_lanes_close() {
     }
     assert_eq!(rig.dials, []);
     assert_eq!(rig.outcomes["write"], Err((Cause::Closed, Effect::Unknown)));
+}
+
+/// Two remote rails, of which the second has lost its lane and now refuses dials.
+fn with_a_refusing_rail() -> Rig {
+    let mut rig = Rig::with_rails([1, 2]);
+    rig.answer = Box::new(|route| if route.remote == "0" { Answer::Welcome } else { Answer::Refusal });
+    reset(&mut rig, "1");
+    rig.tick(20);
+    rig
+}
+
+fn reset(rig: &mut Rig, rail: &str) {
+    let (&lane, _) = rig.lanes.iter().find(|(_, route)| route.remote == rail).unwrap();
+    rig.close(lane, Failure::new(FailureKind::Lost, "reset"));
+    rig.settle();
+}
+
+#[test]
+fn a_refusal_on_one_rail_waits_for_the_others_redial() {
+    let mut rig = with_a_refusing_rail();
+    rig.submit("write", write(8, Order::Any));
+    reset(&mut rig, "0");
+    rig.tick(20);
+    let sent = rig.sent();
+    rig.reply(&sent, Reply::ok(0));
+    assert_eq!(rig.outcomes["write"], Ok(Output::default()));
+}
+
+#[test]
+fn a_peer_that_has_exited_fails_transfers_long_before_their_deadline() {
+    for (answer, within) in [(Answer::Refusal, 20), (Answer::Silence, 120)] {
+        let mut rig = with_a_refusing_rail();
+        rig.answer = Box::new(move |route| if route.remote == "0" { answer } else { Answer::Refusal });
+        rig.submit("write", write(8, Order::Any));
+        reset(&mut rig, "0");
+        (0..within / 4).for_each(|_| rig.tick(4));
+        assert!(matches!(rig.outcomes["write"], Err((Cause::Unreachable(_), Effect::Untouched))));
+    }
 }
