@@ -1,0 +1,243 @@
+//! The initiating engine: it reports events to the real `Initiator`, and carries out its actions.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use polyrail_proto::handshake::{Dialler, Identity};
+use polyrail_proto::initiator::{Action, Initiator, Op};
+use polyrail_proto::pairing::{Failure, FailureKind, Topology};
+use polyrail_proto::slice::{ALWAYS_COPIED, Slice};
+use polyrail_proto::wire::{Card, Header, ReplyFrame, RequestFrame};
+use polyrail_proto::{LaneId, Time};
+
+use crate::fabric::ends;
+use crate::memory::{Content, Token, cells, locate};
+use crate::network::{Item, Link, Payload};
+use crate::world::{Event, INITIATOR, Sabotage, TARGET, World};
+
+pub const DIALLER: Identity = Identity { name: "initiator", incarnation: u64::MAX, token: None };
+
+#[derive(Default)]
+pub struct Engine {
+    /// One for each incarnation of the target.
+    pub peers: Vec<Peer>,
+    /// By link.
+    pub lanes: Vec<Outbound>,
+    links: BTreeMap<LaneId, Link>,
+    pub is_shut_down: bool,
+}
+
+pub struct Peer {
+    pub initiator: Initiator<Token>,
+    card: Card,
+    tick_at: Option<Time>,
+}
+
+#[derive(Default)]
+pub struct Outbound {
+    peer: usize,
+    lane: LaneId,
+    dialler: Option<Dialler>,
+    pub is_open: bool,
+    is_closing: bool,
+    pub is_closed: bool,
+    reads: BTreeMap<u64, Slice>,
+    /// The local addresses that the coming payload fills.
+    landing: VecDeque<u64>,
+}
+
+fn addresses(slice: &Slice) -> impl Iterator<Item = u64> {
+    slice.ranges().flat_map(|range| cells(range.local, range.len))
+}
+
+impl World {
+    /// Meets the target's present incarnation once it listens, and any that came and went before it.
+    pub fn meet(&mut self) {
+        while self.now >= self.target.down_until && self.engine.peers.len() <= self.target.incarnation {
+            let (card, first_lane) = (self.card(), (self.engine.peers.len() as u64 + 1) << 32);
+            let initiator = Initiator::new(&self.topology(&card), self.rng.usize(1..5), first_lane);
+            self.engine.peers.push(Peer { initiator, card, tick_at: None });
+        }
+    }
+
+    pub fn is_busy(&self, link: Link) -> bool {
+        let Outbound { peer, lane, .. } = self.engine.lanes[link];
+        self.engine.peers[peer].initiator.is_busy(lane)
+    }
+
+    fn topology(&self, card: &Card) -> Topology {
+        Topology { local: self.listed_rails(INITIATOR), remote: card.rails.clone(), detour: None }
+    }
+
+    pub fn rails_changed(&mut self, peer: usize) {
+        let topology = self.topology(&self.engine.peers[peer].card);
+        self.engine.peers[peer].initiator.set_topology(&topology);
+    }
+
+    fn adopt(&mut self, peer: usize, card: Card) {
+        if card.revision > self.engine.peers[peer].card.revision {
+            self.engine.peers[peer].card = card;
+            self.rails_changed(peer);
+        }
+    }
+
+    pub fn tick(&mut self, peer: usize, due: Time) {
+        if self.engine.peers[peer].tick_at.take_if(|at| *at == due).is_some() {
+            let working = |link: &&Link| !self.engine.lanes[**link].is_closed && self.path_works(**link);
+            let working: Vec<LaneId> = self.engine.links.iter().filter(|it| working(&it.1)).map(|it| *it.0).collect();
+            self.engine.peers[peer].initiator.tick(self.now, |lane| working.contains(&lane));
+            self.advance(peer);
+            self.checker.check_deadlines(self.now);
+        }
+    }
+
+    /// Follows every batch of events.
+    pub fn advance(&mut self, peer: usize) {
+        self.engine.peers[peer].initiator.advance(self.now);
+        while let Some(action) = self.engine.peers[peer].initiator.poll() {
+            self.log(format_args!("{action:?}"));
+            self.carry_out(peer, action);
+        }
+        let Peer { initiator, tick_at, .. } = &mut self.engine.peers[peer];
+        if let Some(next) = initiator.next_tick(self.now).filter(|next| tick_at.is_none_or(|at| *next < at)) {
+            *tick_at = Some(next);
+            self.schedule(next, Event::Tick(peer, next));
+        }
+    }
+
+    fn carry_out(&mut self, peer: usize, action: Action<Token>) {
+        match action {
+            Action::Dial(..) if self.engine.is_shut_down => self.checker.broke(7, "a dial after shutting down".into()),
+            Action::Dial(lane, route) => {
+                let link = self.connect(ends(&route));
+                assert!(self.engine.links.insert(lane, link).is_none(), "lane {lane} was dialled twice");
+                self.engine.lanes.push(Outbound { peer, lane, ..Outbound::default() });
+            }
+            Action::Send(lane) => {
+                let at = self.now + self.engine_delay(3);
+                self.schedule(at, Event::Send(self.engine.links[&lane]));
+            }
+            Action::Close(lane, failure) => self.start_closing(self.engine.links[&lane], failure),
+            Action::End(token, outcome) => {
+                self.checker.ended(self.now, token, outcome, &self.memory);
+                self.memory.buffers[token].iter_mut().for_each(|cell| cell.content = Content::Reused(token));
+            }
+            Action::Failed(..) => self.checker.saw("a lane that failed"),
+            Action::Mended(_) => self.checker.saw("a route that mended"),
+        }
+    }
+
+    /// How long the engine takes to get round to something: mostly no time.
+    fn engine_delay(&mut self, most_millis: u64) -> Duration {
+        if self.chance(0.8) { Duration::ZERO } else { self.millis(0..most_millis) }
+    }
+
+    pub fn start_closing(&mut self, link: Link, failure: Failure) {
+        if !std::mem::replace(&mut self.engine.lanes[link].is_closing, true) {
+            let at = self.now + self.engine_delay(40);
+            self.schedule(at, Event::Closed(link, failure));
+        }
+    }
+
+    pub fn finish_closing(&mut self, link: Link, failure: Failure) {
+        let lane = &mut self.engine.lanes[link];
+        lane.is_closed = true;
+        let peer = lane.peer;
+        self.engine.peers[peer].initiator.closed(self.now, lane.lane, failure);
+        self.hang_up(link, TARGET);
+        self.advance(peer);
+    }
+
+    pub fn send_requests(&mut self, link: Link) {
+        let (&Outbound { peer, lane, .. }, mut requests) = (&self.engine.lanes[link], Vec::new());
+        self.engine.peers[peer].initiator.take_requests(lane, &mut requests);
+        for (at, request) in requests.iter().enumerate() {
+            let mut frame = Vec::new();
+            RequestFrame::encode(request, &[], &mut frame);
+            self.checker.sending(&request.op);
+            self.send(link, TARGET, Item::Bytes(frame));
+            match &request.op {
+                Op::Write(slice) => {
+                    // An engine copies all small writes. This one meets more late fetches by copying fewer.
+                    let vouched_for = requests.get(at + 1).is_some_and(|next| next.chained);
+                    let must_copy = vouched_for
+                        && slice.bytes() <= ALWAYS_COPIED
+                        && self.sabotage != Some(Sabotage::ChainedWritesUncopied);
+                    let addresses: Vec<u64> = addresses(slice).collect();
+                    if must_copy || slice.bytes() < self.zero_copy_from {
+                        let copy = self.fetch(Payload::FromInitiator(addresses));
+                        self.send_payload(link, TARGET, &copy, Payload::Copied);
+                    } else {
+                        self.send_payload(link, TARGET, &addresses, Payload::FromInitiator);
+                    }
+                }
+                Op::Read(slice) => _ = self.engine.lanes[link].reads.insert(request.id, slice.clone()),
+                Op::Fence(_) => self.maybe_lose_fence(link),
+                _ => {}
+            }
+        }
+    }
+
+    pub fn engine_receives(&mut self, link: Link, item: Item) {
+        let Outbound { peer, lane, is_open, is_closed, .. } = self.engine.lanes[link];
+        match item {
+            Item::Payload(payload) if !is_closed || self.sabotage == Some(Sabotage::ClosedLaneStillLands) => {
+                self.engine.peers[peer].initiator.heard(self.now, lane);
+                self.land(link, payload);
+            }
+            Item::Reset | Item::Refusal if is_closed => return,
+            _ if is_closed => return self.bounce(link, TARGET),
+            Item::Reset => self.start_closing(link, Failure::new(FailureKind::Lost, "reset")),
+            Item::Refusal => self.start_closing(link, Failure::new(FailureKind::Refused, "connection refused")),
+            Item::Bytes(frame) if is_open => self.take_reply(link, &frame),
+            Item::Bytes(message) => {
+                if let Err(failure) = self.shake_hands(link, &message) {
+                    self.start_closing(link, failure);
+                }
+            }
+            Item::Connect | Item::Payload(_) => unreachable!("only the initiator dials"),
+        }
+        self.advance(peer);
+    }
+
+    fn shake_hands(&mut self, link: Link, message: &[u8]) -> Result<(), Failure> {
+        let Outbound { peer, lane, .. } = self.engine.lanes[link];
+        if let Some(dialler) = self.engine.lanes[link].dialler.take() {
+            let card = dialler.finish(DIALLER, message)?;
+            self.engine.lanes[link].is_open = true;
+            self.engine.peers[peer].initiator.opened(self.now, lane);
+            self.adopt(peer, card);
+        } else {
+            self.engine.peers[peer].initiator.heard(self.now, lane);
+            let expected = if self.sabotage == Some(Sabotage::AnyIncarnation) { self.target.incarnation } else { peer };
+            let nonce = (link as u128).to_be_bytes();
+            let (dialler, hello) = Dialler::hello(DIALLER, nonce, Some((lane, expected as u64)), message)?;
+            self.engine.lanes[link].dialler = Some(dialler);
+            self.send(link, TARGET, Item::Bytes(hello));
+        }
+        Ok(())
+    }
+
+    fn take_reply(&mut self, link: Link, frame: &[u8]) {
+        let header = Header::peek(frame).unwrap().expect("a whole header");
+        let outbound = &mut self.engine.lanes[link];
+        let (peer, id) = (outbound.peer, header.id.get());
+        let initiator = &mut self.engine.peers[peer].initiator;
+        initiator.heard(self.now, outbound.lane);
+        match ReplyFrame::decode(&header, &frame[Header::SIZE..header.buffered()]).unwrap() {
+            ReplyFrame::Done(reply, body) => initiator.reply(self.now, outbound.lane, id, reply, body).unwrap(),
+            ReplyFrame::Data(_) => outbound.landing = addresses(&outbound.reads.remove(&id).expect("a read")).collect(),
+            ReplyFrame::Card(card) => self.adopt(peer, Card::decode(card).unwrap()),
+            ReplyFrame::Unsupported => panic!("the target sent a frame that its own version does not know"),
+        }
+    }
+
+    fn land(&mut self, link: Link, payload: Payload) {
+        for cell in self.fetch(payload) {
+            let Some((token, at)) = self.engine.lanes[link].landing.pop_front().map(locate) else { return };
+            let slot = &mut self.memory.buffers[token][at];
+            self.checker.landed(token, at, slot.place == cell.place);
+            slot.content = cell.content;
+        }
+    }
+}

@@ -1,0 +1,238 @@
+//! The target's engine, around the real decoders, receipts and ledger.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use polyrail_proto::handshake::{Identity, Listener};
+use polyrail_proto::target::{Ledger, Receipts, check_access};
+use polyrail_proto::wire::{Card, Extent, Header, Reply, ReplyFrame, RequestFrame, Rights, Status, flag};
+use polyrail_proto::{LaneId, RegionId, Time};
+
+use crate::engine::DIALLER;
+use crate::memory::{CELL, Cell, Place, REGION_BYTES, Token, cells};
+use crate::network::{Item, Link, Payload};
+use crate::world::{INITIATOR, Sabotage, TARGET, World};
+
+#[derive(Default)]
+pub struct Target {
+    pub incarnation: usize,
+    pub down_until: Time,
+    pub revision: u64,
+    pub queue_full_until: Time,
+    pub ledger: Ledger,
+    pub greeted: BTreeMap<Link, Listener>,
+    pub lanes: BTreeMap<Link, Inbound>,
+}
+
+pub struct Inbound {
+    lane: LaneId,
+    receipts: Receipts,
+    last_succeeded: bool,
+    write: Option<Write>,
+}
+
+/// A write whose payload is still coming.
+struct Write {
+    id: u64,
+    places: VecDeque<Place>,
+    reply: Reply,
+}
+
+impl Target {
+    pub fn holds(&self, link: Link) -> bool {
+        self.lanes.contains_key(&link)
+    }
+
+    fn identity(&self) -> Identity<'static> {
+        Identity { name: "target", incarnation: self.incarnation as u64, token: None }
+    }
+
+    fn lane(&mut self, link: Link) -> &mut Inbound {
+        self.lanes.get_mut(&link).expect("an open lane")
+    }
+}
+
+fn places(extents: &[Extent]) -> impl Iterator<Item = Place> {
+    extents.iter().flat_map(|it| cells(it.offset.get(), it.len.get().into()).map(|offset| (it.region.get(), offset)))
+}
+
+impl World {
+    pub fn card(&self) -> Card {
+        let (incarnation, revision) = (self.target.incarnation as u64, self.target.revision);
+        Card { name: "target".into(), incarnation, revision, host: String::new(), rails: self.listed_rails(TARGET) }
+    }
+
+    pub fn target_receives(&mut self, link: Link, item: Item) {
+        match item {
+            Item::Connect => self.accept(link),
+            Item::Reset | Item::Refusal => self.close_inbound(link),
+            Item::Bytes(frame) if self.target.holds(link) => self.serve(link, &frame),
+            Item::Payload(payload) if self.target.holds(link) => self.store(link, self.fetch(payload)),
+            Item::Bytes(hello) if self.target.greeted.contains_key(&link) => self.welcome(link, &hello),
+            Item::Bytes(_) | Item::Payload(_) => self.bounce(link, INITIATOR),
+        }
+    }
+
+    fn accept(&mut self, link: Link) {
+        let withdrawn = self.withdrawn[TARGET][self.network.connections[link].rails[TARGET]];
+        if self.now < self.target.down_until || withdrawn {
+            return self.send(link, INITIATOR, Item::Refusal);
+        }
+        let (listener, greeting) = Listener::greet(self.target.identity(), (link as u128).to_le_bytes());
+        self.target.greeted.insert(link, listener);
+        self.send(link, INITIATOR, Item::Bytes(greeting));
+    }
+
+    fn welcome(&mut self, link: Link, hello: &[u8]) {
+        let listener = self.target.greeted.remove(&link).expect("a greeted connection");
+        let (guest, welcome) = listener.welcome(self.target.identity(), &self.card().encode(), hello).unwrap();
+        let lane = guest.lane.expect("a lane");
+        let inbound = Inbound { lane, receipts: Receipts::default(), last_succeeded: true, write: None };
+        self.target.lanes.insert(link, inbound);
+        self.send(link, INITIATOR, Item::Bytes(welcome));
+    }
+
+    pub fn close_inbound(&mut self, link: Link) {
+        self.target.greeted.remove(&link);
+        let Some(Inbound { lane, receipts, write, .. }) = self.target.lanes.remove(&link) else { return };
+        if write.is_some_and(|write| write.reply.touched) {
+            self.checker.saw("a write interrupted part way");
+        }
+        self.target.ledger.close(self.now, DIALLER.incarnation, lane, receipts);
+        self.hang_up(link, INITIATOR);
+    }
+
+    fn serve(&mut self, link: Link, frame: &[u8]) {
+        let header = Header::peek(frame).unwrap().expect("a whole header");
+        let request = RequestFrame::decode(&header, &frame[Header::SIZE..header.buffered()]).unwrap();
+        let (id, lane) = (header.id.get(), self.target.lane(link));
+        lane.receipts.settle(header.value.get());
+        if matches!(request, RequestFrame::Write(..) | RequestFrame::Atomic(_) | RequestFrame::Notify(_))
+            && let Err(error) = lane.receipts.begin(id)
+        {
+            return self.checker.broke(7, format!("the initiator overran the target: {error}"));
+        }
+        let skip = header.has(flag::CHAINED) && !lane.last_succeeded && self.sabotage != Some(Sabotage::ChainIgnored);
+        let mut body = Vec::new();
+        let result = match request {
+            _ if skip => Err(Reply::refusal(Status::Skipped, 0)),
+            RequestFrame::Write(extents, _) => {
+                let refusal = self.check_extents(extents, Rights::Write).err();
+                let reply =
+                    refusal.or_else(|| self.maybe_fail_pull(header.payload.get().into())).unwrap_or(Reply::ok(0));
+                self.target.lane(link).write = Some(Write { id, places: places(extents).collect(), reply });
+                return;
+            }
+            RequestFrame::Read(extents) => {
+                self.check_extents(extents, Rights::Read).map(|()| self.send_data(link, id, extents))
+            }
+            RequestFrame::Confirm(regions) => {
+                let checked = regions.iter().try_for_each(|region| self.check(region.get(), 0, 0, Rights::None));
+                checked.map(|()| Reply::ok(0)).inspect_err(|_| self.checker.saw("a read failed by its confirmation"))
+            }
+            RequestFrame::Atomic(op) => self.check(op.region, op.offset, 8, Rights::ReadWrite).map(|()| {
+                let word = &mut self.memory.regions[self.target.incarnation][op.region as usize].word;
+                let old = std::mem::replace(word, op.result(*word).unwrap_or(*word));
+                self.checker.signalled(op.expected as Token, self.target.incarnation, old);
+                Reply::ok(old)
+            }),
+            RequestFrame::Notify(_) if self.now < self.target.queue_full_until => {
+                Err(Reply::refusal(Status::QueueFull, 0))
+            }
+            RequestFrame::Notify(message) => {
+                let token = Token::from_le_bytes(*message.first_chunk().expect("a token"));
+                self.checker.notified(token, self.target.incarnation);
+                Ok(Reply::ok(0))
+            }
+            RequestFrame::List(from) => {
+                body = from.to_le_bytes().to_vec();
+                Ok(Reply::ok(0))
+            }
+            RequestFrame::Ping => Ok(Reply::ok(0)),
+            RequestFrame::Fence(lane) => {
+                let reply;
+                (reply, body) = self.fence(lane);
+                Ok(reply)
+            }
+            RequestFrame::Unsupported => panic!("the initiator sent a request that its own version does not know"),
+        };
+        self.answer(link, id, result.unwrap_or_else(|refusal| refusal), &body);
+    }
+
+    fn fence(&mut self, lane: LaneId) -> (Reply, Vec<u8>) {
+        if let Some((&link, open)) = self.target.lanes.iter().find(|(_, open)| open.lane == lane) {
+            if self.sabotage == Some(Sabotage::FenceLeavesLaneOpen) {
+                return (Reply::ok(0), open.receipts.to_bytes());
+            }
+            self.close_inbound(link);
+        }
+        if self.sabotage == Some(Sabotage::NoReceipts) {
+            return (Reply::ok(0), Vec::new());
+        }
+        self.target.ledger.fence(DIALLER.incarnation, lane)
+    }
+
+    fn check(&self, id: RegionId, offset: u64, len: u64, wanted: Rights) -> Result<(), Reply> {
+        let checked = match self.memory.regions[self.target.incarnation].get(id as usize) {
+            None => Err(Status::UnknownRegion),
+            Some(region) if !region.registered => Err(Status::Stale),
+            Some(region) => check_access(REGION_BYTES, region.rights, offset, len, wanted),
+        };
+        checked.map_err(|status| Reply::refusal(status, id))
+    }
+
+    fn check_extents(&self, extents: &[Extent], wanted: Rights) -> Result<(), Reply> {
+        extents.iter().try_for_each(|it| self.check(it.region.get(), it.offset.get(), it.len.get().into(), wanted))
+    }
+
+    fn send_data(&mut self, link: Link, id: u64, extents: &[Extent]) -> Reply {
+        let (owner, places): (_, Vec<Place>) = (self.target.incarnation, places(extents).collect());
+        let (bytes, mut frame) = (places.len() as u64 * CELL, Vec::new());
+        ReplyFrame::encode_data(id, bytes, &[], &mut frame);
+        self.send(link, INITIATOR, Item::Bytes(frame));
+        let late = bytes >= self.zero_copy_from;
+        if late {
+            self.send_payload(link, INITIATOR, &places, |places| Payload::FromTarget(owner, places));
+        } else {
+            let copy = self.fetch(Payload::FromTarget(owner, places));
+            self.send_payload(link, INITIATOR, &copy, Payload::Copied);
+        }
+        let unconfirmed = late && self.sabotage != Some(Sabotage::ReadsUnconfirmed);
+        self.maybe_fail_pull(bytes).unwrap_or(Reply { unconfirmed, ..Reply::ok(0) })
+    }
+
+    fn store(&mut self, link: Link, payload: Vec<Cell>) {
+        let incarnation = self.target.incarnation;
+        let mut write = self.target.lane(link).write.take().expect("a write before its payload");
+        if self.engine.lanes[link].is_closed {
+            self.checker.saw("a write delivered after its lane failed");
+        }
+        for (cell, place @ (id, offset)) in payload.iter().zip(write.places.drain(..payload.len())) {
+            if write.reply.status != Status::Ok {
+                break;
+            }
+            let region = &mut self.memory.regions[incarnation][id as usize];
+            if region.registered {
+                region.cells[(offset / CELL) as usize] = cell.content;
+                write.reply.touched = true;
+                self.checker.stored(*cell, incarnation, place);
+            } else {
+                self.checker.saw("a region deregistered in mid-write");
+                (write.reply.status, write.reply.value) = (Status::Stale, id);
+            }
+        }
+        if write.places.is_empty() {
+            write.reply.touched &= write.reply.status != Status::Ok;
+            self.answer(link, write.id, write.reply, &[]);
+        } else {
+            self.target.lane(link).write = Some(write);
+        }
+    }
+
+    fn answer(&mut self, link: Link, id: u64, reply: Reply, body: &[u8]) {
+        let (lane, mut frame) = (self.target.lane(link), Vec::new());
+        lane.receipts.finish(id, reply);
+        lane.last_succeeded = reply.status == Status::Ok;
+        ReplyFrame::encode_done(id, reply, body, &mut frame);
+        self.send(link, INITIATOR, Item::Bytes(frame));
+    }
+}
