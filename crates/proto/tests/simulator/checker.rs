@@ -70,6 +70,7 @@ impl Record {
 #[derive(Default)]
 pub struct Excuses {
     pub incarnation: usize,
+    pub bad_source: bool,
     pub ledger_forgot: bool,
     pub queue_was_full: bool,
     /// A withdrawn rail may refuse a dial at a time when no other works.

@@ -11,6 +11,7 @@ use polyrail_proto::wire::{Card, Header, ReplyFrame, RequestFrame};
 use polyrail_proto::{LaneId, Time};
 
 use crate::fabric::ends;
+use crate::faults::Fault;
 use crate::memory::{Content, Token, cells, locate};
 use crate::network::{Item, Link, Payload};
 use crate::world::{Event, INITIATOR, Sabotage, TARGET, World};
@@ -39,6 +40,7 @@ pub struct Outbound {
     lane: LaneId,
     dialler: Option<Dialler>,
     pub is_open: bool,
+    cannot_send: bool,
     is_closing: bool,
     pub is_closed: bool,
     reads: BTreeMap<u64, Slice>,
@@ -129,7 +131,7 @@ impl World {
 
     /// How long the engine takes to get round to something: mostly no time.
     fn engine_delay(&mut self, most_millis: u64) -> Duration {
-        if self.chance(0.8) { Duration::ZERO } else { self.millis(0..most_millis) }
+        if self.is_sluggish && self.chance(0.2) { self.millis(0..most_millis) } else { Duration::ZERO }
     }
 
     pub fn start_closing(&mut self, link: Link, failure: Failure) {
@@ -151,12 +153,16 @@ impl World {
     pub fn send_requests(&mut self, link: Link) {
         let (&Outbound { peer, lane, .. }, mut requests) = (&self.engine.lanes[link], Vec::new());
         self.engine.peers[peer].initiator.take_requests(lane, &mut requests);
+        if self.engine.lanes[link].cannot_send {
+            return;
+        }
         for (at, request) in requests.iter().enumerate() {
             let mut frame = Vec::new();
             RequestFrame::encode(request, &[], &mut frame);
             self.checker.sending(&request.op);
             self.send(link, TARGET, Item::Bytes(frame));
             match &request.op {
+                Op::Write(_) if self.strikes(Fault::BadSource, 0.005) => return self.fail_to_send(link, request.id),
                 Op::Write(slice) => {
                     // An engine copies all small writes. This one meets more late fetches by copying fewer.
                     let vouched_for = requests.get(at + 1).is_some_and(|next| next.chained);
@@ -176,6 +182,15 @@ impl World {
                 _ => {}
             }
         }
+    }
+
+    /// A payload's source could not be read, and the stream cannot go on without it.
+    fn fail_to_send(&mut self, link: Link, request: u64) {
+        let Outbound { peer, lane, .. } = self.engine.lanes[link];
+        (self.engine.lanes[link].cannot_send, self.checker.excuses.bad_source) = (true, true);
+        self.engine.peers[peer].initiator.faulted(self.now, lane, request);
+        self.start_closing(link, Failure::new(FailureKind::Retired, "a source could not be read"));
+        self.advance(peer);
     }
 
     pub fn engine_receives(&mut self, link: Link, item: Item) {

@@ -26,6 +26,8 @@ pub enum Fault {
     LostFence,
     /// A large slice that was lent cannot be pulled.
     FailedPull,
+    /// A write's source cannot be read.
+    BadSource,
     Pause,
     /// A rail leaves its engine's list, and returns.
     Withdrawal,
@@ -36,13 +38,14 @@ pub enum Fault {
 }
 
 /// Each as often as it should be drawn.
-pub const FAULTS: [(Fault, usize); 12] = [
+pub const FAULTS: [(Fault, usize); 13] = [
     (Fault::Cut, 4),
     (Fault::Stall, 6),
     (Fault::StalledReader, 3),
     (Fault::Reset, 4),
     (Fault::LostFence, 1),
     (Fault::FailedPull, 1),
+    (Fault::BadSource, 1),
     (Fault::Pause, 2),
     (Fault::Withdrawal, 2),
     (Fault::Deregistration, 3),
@@ -55,11 +58,12 @@ impl World {
     pub fn inject(&mut self, fault: Fault) {
         let longest = self.pick(&[30, 30, 300, 300, 1500]);
         let (side, until) = (self.rng.usize(0..2), self.now + self.millis(1..longest));
+        self.calm_from = self.calm_from.max(until);
         match fault {
             Fault::Cut => self.cut(side, until),
             Fault::Stall | Fault::StalledReader | Fault::Reset => self.disturb_connection(fault, side, until),
             // These strike as their requests go by.
-            Fault::LostFence | Fault::FailedPull => {}
+            Fault::LostFence | Fault::FailedPull | Fault::BadSource => {}
             Fault::Pause if side == TARGET => self.paused_until[TARGET] = self.paused_until[TARGET].max(until),
             Fault::Pause if self.now >= self.paused_until[INITIATOR] => {
                 self.checker.paused(until - self.now);
@@ -111,17 +115,21 @@ impl World {
         }
     }
 
+    pub fn strikes(&mut self, fault: Fault, share: f64) -> bool {
+        self.is_stormy && self.faults.contains(&fault) && self.chance(share)
+    }
+
     pub fn maybe_lose_fence(&mut self, link: Link) {
-        if self.is_stormy && self.faults.contains(&Fault::LostFence) && self.chance(0.3) {
+        if self.strikes(Fault::LostFence, 0.3) {
             self.checker.saw("a lost fence");
             let (side, until) = (self.rng.usize(0..2), self.now + self.millis(20..400));
             self.pipe(link, side).wire_stalled_until = until;
+            self.calm_from = self.calm_from.max(until);
         }
     }
 
     pub fn maybe_fail_pull(&mut self, bytes: u64) -> Option<Reply> {
-        let fails =
-            self.is_stormy && bytes > ALWAYS_COPIED && self.faults.contains(&Fault::FailedPull) && self.chance(0.1);
+        let fails = bytes > ALWAYS_COPIED && self.strikes(Fault::FailedPull, 0.1);
         fails.then(|| {
             self.checker.saw("a failed pull");
             Reply::refusal(Status::Interrupted, 0)
@@ -178,11 +186,11 @@ impl World {
         }
     }
 
-    /// Mends every rail, and waits out the faults that end by themselves.
+    /// Waits out the faults that end by themselves, and mends every rail.
     pub fn heal(&mut self) {
         self.is_stormy = false;
         self.network.loss = 0.0;
+        self.run_for(self.calm_from.saturating_sub(self.now) + Duration::from_micros(1));
         self.network.cut_until.iter_mut().for_each(|rails| rails.fill([Time::ZERO; 2]));
-        self.run_for(Duration::from_millis(1500));
     }
 }

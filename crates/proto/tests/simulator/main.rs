@@ -11,6 +11,7 @@ mod faults;
 mod memory;
 mod network;
 mod outcomes;
+mod steady;
 mod target;
 mod workload;
 mod world;

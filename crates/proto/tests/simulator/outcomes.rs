@@ -77,6 +77,7 @@ impl Checker {
             Cause::Refused(Status::Stale, region) => deregistered(*region),
             Cause::Refused(Status::Denied | Status::OutOfBounds | Status::UnknownRegion, _) => record.is_flawed,
             Cause::Refused(Status::QueueFull, _) => excuses.queue_was_full && record.job.notification.is_some(),
+            Cause::Refused(Status::Fault, _) => excuses.bad_source && matches!(record.job.work, Work::Write(_)),
             Cause::Refused(..) => false,
             Cause::TimedOut => overdue && !record.is_patient,
             Cause::Unreachable(_) => restarted || excuses.refusals || (overdue && !record.is_patient),

@@ -23,6 +23,19 @@ struct Draft {
     is_flawed: bool,
 }
 
+impl Draft {
+    /// Extends the local buffer by the other end of a range.
+    fn range(&mut self, wanted: Rights, region: RegionId, offset: u64, len: u64) -> Range {
+        let local = address(self.token, self.buffer.len());
+        for offset in cells(offset, len) {
+            let written = Content::Written(self.token, self.buffer.len());
+            let content = if wanted == Rights::Write { written } else { Content::Blank };
+            self.buffer.push(Cell { place: (region, offset), content });
+        }
+        Range { local, local_region: 0, region, offset, len }
+    }
+}
+
 impl World {
     /// Submits a few transfers at once, or now and then more messages than a lane may hold.
     pub fn submit_some(&mut self) {
@@ -40,6 +53,18 @@ impl World {
         let peer = self.engine.peers.len() - 1;
         self.submit(peer, |_, _| Job { work: Work::Ping, ..Job::default() });
         self.advance(peer);
+    }
+
+    /// Writes or reads a whole region.
+    pub fn bulk(&mut self) {
+        self.submit(0, |world, draft| {
+            let (wanted, work): (_, fn(_) -> _) =
+                if world.rng.bool() { (Rights::Write, Work::Write) } else { (Rights::Read, Work::Read) };
+            let mut ranges = Ranges::default();
+            ranges.push(draft.range(wanted, 0, 0, REGION_BYTES));
+            Job { work: work(Arc::new(ranges)), ..Job::default() }
+        });
+        self.advance(0);
     }
 
     fn submit(&mut self, peer: usize, make: impl FnOnce(&mut Self, &mut Draft) -> Job) {
@@ -142,18 +167,7 @@ impl World {
             if self.is_stormy && self.chance(0.02 / count as f64) {
                 (offset, draft.is_flawed) = (REGION_BYTES + CELL - len, true);
             }
-            ranges.push(Range {
-                local: address(draft.token, draft.buffer.len()),
-                local_region: 0,
-                region,
-                offset,
-                len,
-            });
-            for offset in cells(offset, len) {
-                let written = Content::Written(draft.token, draft.buffer.len());
-                let content = if wanted == Rights::Write { written } else { Content::Blank };
-                draft.buffer.push(Cell { place: (region, offset), content });
-            }
+            ranges.push(draft.range(wanted, region, offset, len));
         }
         Arc::new(ranges)
     }

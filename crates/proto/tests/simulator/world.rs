@@ -79,6 +79,10 @@ pub struct World {
     pub ordered_share: f64,
 
     pub is_stormy: bool,
+    /// The engine is sometimes slow to send and to close.
+    pub is_sluggish: bool,
+    /// When the last of the faults that end by themselves has ended.
+    pub calm_from: Time,
     pub paused_until: [Time; 2],
     pub withdrawn: [Vec<bool>; 2],
     pub network: Network,
@@ -110,6 +114,8 @@ impl World {
             zero_copy_from: [0, 16 << 10, u64::MAX][rng.usize(..3)],
             ordered_share: [0.0, 0.05, 0.3][rng.usize(..3)],
             is_stormy: true,
+            is_sluggish: true,
+            calm_from: Time::ZERO,
             paused_until: [Time::ZERO; 2],
             withdrawn: counts.map(|count| vec![false; count]),
             network: Network {
@@ -193,7 +199,7 @@ impl World {
         }
     }
 
-    fn finish_transfers(&mut self) {
+    pub fn finish_transfers(&mut self) {
         while !self.checker.active.is_empty() && self.checker.violation.is_none() {
             self.run_for(Duration::from_millis(5));
         }
