@@ -24,6 +24,12 @@ struct Draft {
 }
 
 impl Draft {
+    fn notification(&self, len: usize) -> Job {
+        let mut message = self.token.to_le_bytes().to_vec();
+        message.resize(len, 0);
+        Job { notification: Some(message.into()), ..Job::default() }
+    }
+
     /// Extends the local buffer by the other end of a range.
     fn range(&mut self, wanted: Rights, region: RegionId, offset: u64, len: u64) -> Range {
         let local = address(self.token, self.buffer.len());
@@ -43,7 +49,7 @@ impl World {
         let peer = if self.is_stormy && self.chance(0.1) { self.rng.usize(..=newest) } else { newest };
         if self.chance(0.0005) {
             self.checker.saw("more messages than a lane may hold");
-            (0..MAX_UNSETTLED + 50).for_each(|_| self.submit(peer, Self::notification));
+            (0..MAX_UNSETTLED + 50).for_each(|_| self.submit(peer, |_, draft| draft.notification(16)));
         }
         (0..self.rng.usize(1..5)).for_each(|_| self.submit(peer, Self::any_job));
         self.advance(peer);
@@ -119,10 +125,8 @@ impl World {
         job
     }
 
-    fn notification(&mut self, draft: &mut Draft) -> Job {
-        let mut message = draft.token.to_le_bytes().to_vec();
-        message.resize(if self.chance(0.02) { 100_000 } else { 16 }, 0);
-        Job { notification: Some(message.into()), ..Job::default() }
+    fn notification(&mut self, draft: &Draft) -> Job {
+        draft.notification(if self.chance(0.02) { 100_000 } else { 16 })
     }
 
     /// The target learns whose atomic it is from `expected`, which these kinds do not use.
