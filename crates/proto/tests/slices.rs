@@ -110,8 +110,8 @@ proptest! {
         let merged: Vec<Range> = Slice::whole(Arc::new(ranges)).ranges().collect();
         prop_assert_eq!(merged.len(), count);
         for pair in merged.windows(2) {
-            let continued = Range { local: pair[0].local + pair[0].len, offset: pair[0].offset + pair[0].len, ..pair[0] };
-            prop_assert_ne!(Range { len: pair[1].len, ..continued }, pair[1]);
+            let (local, offset) = (pair[0].local + pair[0].len, pair[0].offset + pair[0].len);
+            prop_assert_ne!(Range { local, offset, len: pair[1].len, ..pair[0] }, pair[1]);
         }
         assert_same_bytes(merged, &pushed);
     }

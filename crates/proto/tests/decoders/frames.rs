@@ -101,7 +101,8 @@ proptest! {
             _ => (Vec::new(), 0),
         };
         let loans = loans(if lent && matches!(op, Op::Write(_)) { table.len() } else { 0 });
-        let regions: Vec<_> = if let Op::Confirm(ids) = &op { ids.iter().map(|id| (*id).into()).collect() } else { vec![] };
+        let confirmed = if let Op::Confirm(regions) = &op { &regions[..] } else { &[] };
+        let regions: Vec<_> = confirmed.iter().map(|region| (*region).into()).collect();
         let expected = match &op {
             Op::Write(_) => RequestFrame::Write(&table, &loans),
             Op::Read(_) => RequestFrame::Read(&table),
@@ -128,7 +129,13 @@ proptest! {
     }
 
     #[test]
-    fn replies(reply in reply(), id: u64, body in vec(any::<u8>(), 0..50), size in 0..=MAX_SLICE_BYTES, noise in noise()) {
+    fn replies(
+        reply in reply(),
+        id: u64,
+        body in vec(any::<u8>(), 0..50),
+        size in 0..=MAX_SLICE_BYTES,
+        noise in noise(),
+    ) {
         let loans = loans(body.len() % 4);
         let mut frames: [Vec<u8>; 3] = Default::default();
         ReplyFrame::encode_done(id, reply, &body, &mut frames[0]);

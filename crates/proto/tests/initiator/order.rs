@@ -1,6 +1,7 @@
-//! Ordered transfers and flushes.
+//! Ordered transfers, flushes, and the steps that follow data.
 
 use polyrail_proto::initiator::{Cause, Effect, Job, Order, Outcome};
+use polyrail_proto::slice::ALWAYS_COPIED;
 use polyrail_proto::wire::{Reply, Status};
 
 use crate::rig::{Rig, write};
@@ -77,4 +78,24 @@ fn a_cancelled_flush_leaves_its_report_to_the_next() {
         assert_eq!(rig.outcomes[name], failed_by(Cause::Refused(Status::Stale, 1)), "{name}");
     }
     assert!(rig.outcomes["last"].is_ok());
+}
+
+#[test]
+fn a_notification_rides_only_behind_a_write_that_is_copied() {
+    // Instant replies make the lane so fast that either write is one slice.
+    let mut rig = Rig::with_rails([1, 1]);
+    rig.submit("warm-up", write(64 << 20, Order::Any));
+    while rig.outcomes.is_empty() {
+        let sent = rig.sent();
+        rig.reply(&sent, Reply::ok(0));
+    }
+    for (name, bytes, rounds) in [("copied", ALWAYS_COPIED, &[2][..]), ("not copied", ALWAYS_COPIED + 1, &[1, 1])] {
+        rig.submit(name, Job { notification: Some([0].into()), ..write(bytes, Order::Any) });
+        for requests in rounds {
+            let sent = rig.sent();
+            assert_eq!(sent.len(), *requests, "{name}");
+            rig.reply(&sent, Reply::ok(0));
+        }
+        assert!(rig.outcomes[name].is_ok());
+    }
 }
