@@ -73,6 +73,21 @@ impl Pair {
         (!favoured, self.dials, self.rank)
     }
 
+    /// Why it has no lane, if it has none. `all` is every pair to the peer.
+    pub fn why_unused(&self, all: &[Pair]) -> Option<String> {
+        let why = match (&self.failure, self.rank) {
+            _ if self.up > 0 => return None,
+            (Some(failure), _) => &failure.detail,
+            _ if self.dial.is_some() => "connecting",
+            _ if self.tier == Tier::Detour => "a last resort, for when no pair of rails works",
+            _ if all.iter().any(|pair| pair.up > 0 && pair.tier < self.tier) => "a faster path is in use",
+            (_, Rank::First) => "not needed yet",
+            (_, Rank::Natural) => "opened only if load needs it",
+            (_, Rank::Remote) => "on different subnets, and both have partners on their own",
+        };
+        Some(why.to_owned())
+    }
+
     fn is_promising(&self, now: Time) -> bool {
         self.dial.is_some_and(|dial| dial.connected || now < dial.since + SLOW_DIAL)
     }

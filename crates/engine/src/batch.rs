@@ -1,0 +1,242 @@
+//! Describing a transfer.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use polyrail_proto::RegionId;
+use polyrail_proto::initiator::{Job, Order, Work};
+use polyrail_proto::limits::{MAX_BATCH_RANGES, MAX_NOTIFICATION_BYTES};
+use polyrail_proto::slice::{Range, Ranges};
+use polyrail_proto::wire::AtomicOp;
+
+use crate::memory::Memory;
+use crate::region::check_local;
+use crate::{Atomic, Error, ErrorKind, Prepared, Region, RemoteRegion, Result, Rights, Word};
+
+/// The local regions that a batch names.
+pub(crate) type Locals = Arc<BTreeMap<RegionId, Arc<Memory>>>;
+
+/// Evenly spaced ranges of one region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stride {
+    /// Where the first begins.
+    pub offset: u64,
+    /// Bytes from the start of each to the start of the next.
+    pub step: u64,
+}
+
+impl Stride {
+    /// Where range `index` begins. It saturates, which then fails the check of bounds.
+    pub(crate) fn at(self, index: usize) -> u64 {
+        self.offset.saturating_add(self.step.saturating_mul(index as u64))
+    }
+}
+
+/// Ranges to read or to write as one transfer, with what follows them.
+///
+/// Bounds and rights are checked as ranges are added, and a call that fails adds none. A batch can be cloned, and
+/// [submitted](crate::Peer::submit) any number of times, without its ranges being copied or checked again.
+/// Its ranges land in no particular order.
+#[derive(Clone, Debug)]
+pub struct Batch {
+    writes: bool,
+    ranges: Arc<Ranges>,
+    pub(crate) ends: Ends,
+    signal: Option<AtomicOp>,
+    notification: Option<Arc<[u8]>>,
+    pub(crate) timeout: Option<Duration>,
+    ordered: bool,
+}
+
+/// Whose regions a batch names.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Ends {
+    pub locals: Locals,
+    last_local: RegionId,
+    pub engine: Option<u64>,
+    pub peer: Option<u64>,
+}
+
+impl Ends {
+    #[inline]
+    fn note_local(&mut self, memory: &Arc<Memory>) -> Result<()> {
+        if *self.engine.get_or_insert(memory.incarnation) != memory.incarnation {
+            return Err(Error::new(ErrorKind::Invalid, "one batch cannot name the local regions of two engines"));
+        }
+        if std::mem::replace(&mut self.last_local, memory.id) != memory.id && !self.locals.contains_key(&memory.id) {
+            Arc::make_mut(&mut self.locals).insert(memory.id, Arc::clone(memory));
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn note_remote(&mut self, remote: &RemoteRegion) -> Result<()> {
+        if *self.peer.get_or_insert(remote.incarnation()) != remote.incarnation() {
+            let message = format!("remote region {} is stale, or of another peer than the batch's others", remote.id());
+            return Err(Error::new(ErrorKind::Stale, message));
+        }
+        Ok(())
+    }
+}
+
+/// One range, not yet checked: our region and offset, the peer's, and the length.
+type Wanted<'a> = (&'a Arc<Memory>, u64, &'a RemoteRegion, u64, u64);
+
+impl Batch {
+    /// An empty batch that copies from the peer.
+    pub fn read() -> Self {
+        Self {
+            writes: false,
+            ranges: Arc::default(),
+            ends: Ends::default(),
+            signal: None,
+            notification: None,
+            timeout: None,
+            ordered: false,
+        }
+    }
+
+    /// An empty batch that copies to the peer.
+    pub fn write() -> Self {
+        Self { writes: true, ..Self::read() }
+    }
+
+    /// Makes room for this many more ranges.
+    pub fn reserve(&mut self, ranges: usize) {
+        Arc::make_mut(&mut self.ranges).reserve(ranges.min(MAX_BATCH_RANGES));
+    }
+
+    /// Adds one range. It merges with the last if it continues that on both sides.
+    pub fn push(
+        &mut self,
+        local: &Region,
+        local_offset: usize,
+        remote: &RemoteRegion,
+        remote_offset: u64,
+        len: usize,
+    ) -> Result<()> {
+        self.extend([Ok((&local.memory, local_offset as u64, remote, remote_offset, len as u64))])
+    }
+
+    /// Adds `count` ranges of `len` bytes each, evenly spaced on each side.
+    pub fn push_strided(
+        &mut self,
+        local: &Region,
+        local_at: Stride,
+        remote: &RemoteRegion,
+        remote_at: Stride,
+        len: usize,
+        count: usize,
+    ) -> Result<()> {
+        let (mut len, mut count) = (len as u64, count);
+        if len == 0 || (local_at.step, remote_at.step) == (len, len) {
+            (len, count) = (len.saturating_mul(count as u64), count.min(1));
+        }
+        if let Some(last) = count.checked_sub(1) {
+            self.check((&local.memory, local_at.at(last), remote, remote_at.at(last), len))?;
+        }
+        Error::check_limit("the batch's number of ranges", self.ranges().saturating_add(count), MAX_BATCH_RANGES)?;
+        self.reserve(count);
+        self.extend((0..count).map(|index| Ok((&local.memory, local_at.at(index), remote, remote_at.at(index), len))))
+    }
+
+    /// Adds a range for each pair of a local and a remote index. The two entries of a pair must be equally long.
+    pub fn push_prepared(
+        &mut self,
+        local: &Prepared<Region>,
+        remote: &Prepared<RemoteRegion>,
+        pairs: impl IntoIterator<Item = (usize, usize)>,
+    ) -> Result<()> {
+        let (mut local_run, mut remote_run) = (0, 0);
+        self.extend(pairs.into_iter().map(|(ours, theirs)| {
+            let (memory, local_offset, len) = local.get(ours, &mut local_run, "local")?;
+            let (region, remote_offset, remote_len) = remote.get(theirs, &mut remote_run, "remote")?;
+            if len != remote_len {
+                let message = format!("local entry {ours} has {len} bytes, and remote entry {theirs} has {remote_len}");
+                return Err(Error::new(ErrorKind::Invalid, message));
+            }
+            Ok((&memory.0, local_offset, region, remote_offset, len))
+        }))
+    }
+
+    /// Sets or clears the notification that the peer gets once the data, and any signal, are in place.
+    pub fn set_notification(&mut self, message: Option<&[u8]>) -> Result<()> {
+        self.notification = message.map(notification).transpose()?;
+        Ok(())
+    }
+
+    /// Sets an atomic that is applied once the data is in place.
+    pub fn set_signal<W: Word>(&mut self, remote: &RemoteRegion, offset: u64, op: Atomic<W>) -> Result<()> {
+        let signal = remote.atomic(offset, op)?;
+        self.ends.note_remote(remote)?;
+        self.signal = Some(signal);
+        Ok(())
+    }
+
+    /// Sets the time from each submission to its deadline.
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.timeout = Some(timeout);
+    }
+
+    /// Makes the transfer, and all submitted to the peer after it, start only when every earlier one has ended.
+    /// It fails untouched if one has failed since the last [flush](crate::Peer::flush).
+    pub fn set_ordered(&mut self, ordered: bool) {
+        self.ordered = ordered;
+    }
+
+    /// How many ranges it has, after merging.
+    pub fn ranges(&self) -> usize {
+        self.ranges.count()
+    }
+
+    /// How many bytes it moves.
+    pub fn bytes(&self) -> u64 {
+        self.ranges.bytes()
+    }
+
+    pub(crate) fn job(&self) -> Job {
+        let ranges = Arc::clone(&self.ranges);
+        Job {
+            work: if self.writes { Work::Write(ranges) } else { Work::Read(ranges) },
+            signal: self.signal,
+            notification: self.notification.clone(),
+            order: if self.ordered { Order::After } else { Order::Any },
+            ..Job::default()
+        }
+    }
+
+    fn check(&self, wanted: Wanted) -> Result<Range> {
+        check(self.writes, wanted)
+    }
+
+    #[inline]
+    fn extend<'a>(&mut self, wanted: impl IntoIterator<Item = Result<Wanted<'a>>>) -> Result<()> {
+        let ranges = Arc::make_mut(&mut self.ranges);
+        let before = ranges.bytes();
+        let added = wanted.into_iter().try_for_each(|wanted| {
+            let wanted = wanted?;
+            let range = check(self.writes, wanted)?;
+            self.ends.note_remote(wanted.2)?;
+            self.ends.note_local(wanted.0)?;
+            if ranges.bytes().checked_add(range.len).is_none() {
+                return Err(Error::new(ErrorKind::Limit, "the batch's total length overflows"));
+            }
+            ranges.push(range);
+            Error::check_limit("the batch's number of ranges", ranges.count(), MAX_BATCH_RANGES)
+        });
+        added.inspect_err(|_| ranges.truncate(before))
+    }
+}
+
+#[inline]
+fn check(writes: bool, (memory, local_offset, remote, offset, len): Wanted) -> Result<Range> {
+    let local = check_local(memory, local_offset, len, !writes)?;
+    remote.check(offset, len, if writes { Rights::Write } else { Rights::Read })?;
+    Ok(Range { local, local_region: memory.id, region: remote.id(), offset, len })
+}
+
+pub(crate) fn notification(message: &[u8]) -> Result<Arc<[u8]>> {
+    Error::check_limit("the notification's length", message.len(), MAX_NOTIFICATION_BYTES)?;
+    Ok(message.into())
+}

@@ -1,0 +1,185 @@
+//! The target's end of a lane: it checks each request, applies it and answers, in order.
+
+use polyrail_proto::LaneId;
+use polyrail_proto::handshake::Guest;
+use polyrail_proto::target::Receipts;
+use polyrail_proto::wire::{Header, Reply, ReplyFrame, RequestFrame, Rights, Status, WireError, flag};
+
+use super::stream::{Sender, Stream, pull};
+use super::{BUDGET, Broken, Payload};
+use crate::rail::{Carriage, Channel};
+use crate::shared::Shared;
+
+/// The request whose payload is under way.
+#[derive(Clone, Copy)]
+enum Stage {
+    Between,
+    Receiving(u64),
+    Sending(u64, Carriage),
+}
+
+pub(super) struct Inbound {
+    pub guest: Guest,
+    pub lane: LaneId,
+    pub receipts: Receipts,
+    /// The revision of our card that the initiator has.
+    revision: u64,
+    stage: Stage,
+    payload: Payload,
+    last_succeeded: bool,
+    /// It has queued a notification, whose waiters are to be woken.
+    pub notified: bool,
+}
+
+impl Inbound {
+    pub fn new(guest: Guest, lane: LaneId, revision: u64) -> Self {
+        let (receipts, payload) = (Receipts::default(), Payload::default());
+        Self { guest, lane, receipts, revision, stage: Stage::Between, payload, last_succeeded: false, notified: false }
+    }
+
+    /// Serves until the channel has nothing more, or no room. Returns whether it stopped early.
+    pub fn serve(&mut self, shared: &Shared, stream: &mut Stream) -> Result<bool, Broken> {
+        let stop_at = stream.moved() + BUDGET;
+        while self.continue_payload(stream)? && stream.tx.has_room(&mut *stream.channel)? {
+            if self.revision != shared.roster.revision() {
+                let card = shared.roster.card();
+                ReplyFrame::encode_card(&card.encode(), &mut stream.tx.bytes);
+                self.revision = card.revision;
+            }
+            let early = stream.moved() >= stop_at;
+            let Some((header, body)) = stream.rx.frame()?.filter(|_| !early) else {
+                // Replies go out before the next look at the channel, since the initiator may be waiting for them.
+                if !stream.flush()? || early || !stream.fill()? {
+                    return Ok(early && !stream.tx.blocked);
+                }
+                continue;
+            };
+            let request = RequestFrame::decode(&header, body)?;
+            let Some(pulled) = self.begin(shared, &header, request, &mut *stream.channel, &mut stream.tx)? else {
+                return Ok(stream.flush()?);
+            };
+            stream.rx.moved += pulled;
+            stream.rx.consume(header.buffered());
+        }
+        Ok(false)
+    }
+
+    /// Returns whether no payload is under way any more.
+    fn continue_payload(&mut self, stream: &mut Stream) -> Result<bool, Broken> {
+        let Stream { channel, tx, rx } = stream;
+        let (id, unconfirmed) = match self.stage {
+            Stage::Between => return Ok(true),
+            Stage::Receiving(id) => {
+                if self.payload.left() > rx.buffered().len() {
+                    tx.flush(&mut **channel)?;
+                }
+                rx.receive(&mut **channel, &mut self.payload)?;
+                (id, false)
+            }
+            Stage::Sending(id, carriage) => {
+                tx.send(&mut **channel, &mut self.payload, carriage)?;
+                if self.payload.failure.is_some() {
+                    tx.pad(&mut **channel, &mut self.payload)?;
+                }
+                (id, carriage != Carriage::Copied)
+            }
+        };
+        if self.payload.left() == 0 {
+            let reply = Reply { unconfirmed, ..self.payload.finish() };
+            self.answer(id, reply, &[], tx);
+        }
+        Ok(matches!(self.stage, Stage::Between))
+    }
+
+    /// Whether it is in the middle of a write, and so reads on even while its replies wait for room.
+    pub fn is_receiving(&self) -> bool {
+        matches!(self.stage, Stage::Receiving(_))
+    }
+
+    /// Applies a request or starts its payload, and returns how many bytes it pulled. `None`: offer it again shortly.
+    fn begin(
+        &mut self,
+        shared: &Shared,
+        header: &Header,
+        request: RequestFrame,
+        channel: &mut dyn Channel,
+        tx: &mut Sender,
+    ) -> Result<Option<u64>, Broken> {
+        let (id, table) = (header.id.get(), &shared.table);
+        self.receipts.settle(header.value.get());
+        if matches!(request, RequestFrame::Write(..) | RequestFrame::Atomic(_) | RequestFrame::Notify(_)) {
+            self.receipts.begin(id)?;
+        }
+        let (mut body, mut pulled) = (Vec::new(), 0);
+        let reply = match request {
+            _ if header.has(flag::CHAINED) && !self.last_succeeded => return Ok(self.discard(header, Status::Skipped)),
+            RequestFrame::Unsupported => return Ok(self.discard(header, Status::Unsupported)),
+            RequestFrame::Write(extents, []) => {
+                self.payload.of_extents(table, extents, Rights::Write);
+                self.stage = Stage::Receiving(id);
+                return Ok(Some(0));
+            }
+            RequestFrame::Write(extents, loans) => {
+                self.payload.of_extents(table, extents, Rights::Write);
+                pulled = self.payload.total() as u64;
+                pull(channel, loans, &mut self.payload, &shared.crew)?
+            }
+            RequestFrame::Read(extents) => {
+                self.payload.of_extents(table, extents, Rights::Read);
+                if self.payload.failure.is_none() {
+                    self.stage = Stage::Sending(id, tx.carriage(channel, &self.payload));
+                    ReplyFrame::encode_data(id, self.payload.total() as u64, &tx.loans, &mut tx.bytes);
+                    return Ok(Some(0));
+                }
+                self.payload.finish()
+            }
+            RequestFrame::Confirm(regions) => {
+                let is_gone = |region: &u64| !table.get(*region).is_ok_and(|memory| !memory.is_revoked());
+                let gone = regions.iter().map(|region| region.get()).find(is_gone);
+                gone.map_or(Reply::ok(0), |region| Reply::refusal(Status::Stale, region))
+            }
+            RequestFrame::Atomic(op) => {
+                let old = table.get(op.region).and_then(|memory| memory.atomic(&op, Rights::ReadWrite));
+                old.map_or_else(|status| Reply::refusal(status, op.region), Reply::ok)
+            }
+            RequestFrame::Notify(message) if shared.inbox.push(&self.guest, message) => {
+                self.notified = true;
+                Reply::ok(0)
+            }
+            RequestFrame::Notify(_) => Reply::refusal(Status::QueueFull, 0),
+            RequestFrame::List(from) => {
+                body = table.list(from).to_bytes();
+                Reply::ok(0)
+            }
+            RequestFrame::Ping => Reply::ok(0),
+            RequestFrame::Fence(lane) if lane == self.lane => return Err(WireError::Malformed("fence").into()),
+            RequestFrame::Fence(lane) => {
+                let Some((reply, receipts)) = shared.guests.fence(shared, self.guest.incarnation, lane) else {
+                    return Ok(None);
+                };
+                body = receipts;
+                reply
+            }
+        };
+        self.answer(id, reply, &body, tx);
+        Ok(Some(pulled))
+    }
+
+    fn discard(&mut self, header: &Header, status: Status) -> Option<u64> {
+        self.payload.skip(header.payload.get() as usize, Reply::refusal(status, 0));
+        self.stage = Stage::Receiving(header.id.get());
+        Some(0)
+    }
+
+    fn answer(&mut self, id: u64, reply: Reply, body: &[u8], tx: &mut Sender) {
+        self.receipts.finish(id, reply);
+        (self.stage, self.last_succeeded) = (Stage::Between, reply.status == Status::Ok);
+        ReplyFrame::encode_done(id, reply, body, &mut tx.bytes);
+    }
+
+    pub fn trim(&mut self) {
+        if matches!(self.stage, Stage::Between) {
+            self.payload = Payload::default();
+        }
+    }
+}

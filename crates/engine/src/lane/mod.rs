@@ -1,0 +1,282 @@
+//! A lane: one connection, which any thread may drive.
+//!
+//! All of a lane's I/O happens under its lock and never blocks. So to close a lane is to take that lock, after which it
+//! touches no memory: that is both the local drain and the target's fence. Locks are taken in the order lane, link,
+//! custody.
+
+mod custody;
+mod guests;
+mod inbound;
+mod opening;
+mod outbound;
+mod payload;
+mod stream;
+
+use std::io;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{Arc, Mutex};
+
+pub(crate) use guests::Guests;
+pub(crate) use opening::nonce;
+pub(crate) use payload::Payload;
+use polyrail_proto::LaneId;
+use polyrail_proto::pairing::{Failure, FailureKind};
+use polyrail_proto::wire::WireError;
+
+use self::custody::Custody;
+pub(crate) use self::custody::Holder;
+use self::inbound::Inbound;
+use self::opening::{Accepting, Dialling};
+use self::outbound::Outbound;
+use self::stream::Stream;
+use crate::link::Link;
+use crate::progress::{Key, Source};
+use crate::rail::{Channel, Interest, Rail};
+use crate::shared::Shared;
+use crate::sync::{lock, try_lock};
+
+/// Bytes that a lane moves in one direction before it lets the thread look at others.
+const BUDGET: u64 = 1 << 20;
+
+/// Why a lane must close.
+pub(crate) struct Broken(pub Failure);
+
+impl From<io::Error> for Broken {
+    fn from(error: io::Error) -> Self {
+        let refused = error.kind() == io::ErrorKind::ConnectionRefused;
+        Self(Failure::new(if refused { FailureKind::Refused } else { FailureKind::Lost }, error.to_string()))
+    }
+}
+
+impl From<WireError> for Broken {
+    fn from(error: WireError) -> Self {
+        Self(error.into())
+    }
+}
+
+impl From<Failure> for Broken {
+    fn from(failure: Failure) -> Self {
+        Self(failure)
+    }
+}
+
+enum Role {
+    Dialling(Dialling),
+    Outbound(Outbound),
+    Accepting(Accepting),
+    Inbound(Inbound),
+}
+
+struct Running {
+    stream: Stream,
+    role: Role,
+    /// It stopped early, and has work that no event would announce.
+    more: bool,
+    moved_at_tidy: u64,
+}
+
+pub(crate) struct Lane {
+    pub key: Key,
+    pub rail: Arc<dyn Rail>,
+    /// The peer and our id for the lane, if we dialled it.
+    pub dialled: Option<(Arc<Link>, LaneId)>,
+    /// `None` once it has closed.
+    running: Mutex<Option<Running>>,
+    pub custody: Custody,
+    /// A fence wants it closed.
+    condemned: AtomicBool,
+    notified: AtomicBool,
+}
+
+/// How much of its work a drive does.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reach {
+    /// Only sending, by a thread that will not stay.
+    Send,
+    All,
+}
+
+impl Lane {
+    /// Starts a connection's handshake: as its dialler, or else as its listener.
+    pub fn start(
+        shared: &Shared,
+        rail: Arc<dyn Rail>,
+        channel: Box<dyn Channel>,
+        dialled: Option<(Arc<Link>, LaneId)>,
+    ) -> io::Result<Arc<Self>> {
+        let (key, socket, mut stream) = (shared.poller.new_key(), Arc::clone(channel.socket()), Stream::new(channel));
+        let role = match dialled {
+            Some(_) => Role::Dialling(Dialling::default()),
+            None => Role::Accepting(Accepting::greet(shared, &mut stream)?),
+        };
+        let lane = Arc::new(Self {
+            key,
+            rail,
+            dialled,
+            running: Mutex::new(Some(Running { stream, role, more: false, moved_at_tidy: 0 })),
+            custody: Custody::new(key, Arc::clone(&socket)),
+            condemned: AtomicBool::new(false),
+            notified: AtomicBool::new(false),
+        });
+        if lane.dialled.is_none() {
+            shared.guests.arrive(shared, key);
+        }
+        shared.poller.add(key, &socket, Source::Lane(Arc::clone(&lane)), Interest { read: true, write: true })?;
+        Ok(lane)
+    }
+
+    /// Drives the lane, and then does what follows from that. Returns whether it made progress.
+    pub fn run(&self, shared: &Shared) -> bool {
+        let progress = self.drive(shared, Reach::All) == Some(true);
+        match &self.dialled {
+            Some((link, _)) if progress => link.act(shared),
+            None if self.notified.load(Relaxed) && self.notified.swap(false, SeqCst) => shared.inbox.wake(),
+            _ => {}
+        }
+        progress
+    }
+
+    /// Does the I/O that can be done now, and returns whether there was any. `None` if another thread is at it.
+    pub fn drive(&self, shared: &Shared, reach: Reach) -> Option<bool> {
+        let mut slot = try_lock(&self.running)?;
+        let Some(running) = slot.as_mut() else { return Some(false) };
+        let before = running.stream.moved();
+        if let Err(Broken(failure)) = self.step(shared, running, reach) {
+            self.shut(shared, &mut slot, failure);
+            return Some(true);
+        }
+        if (running.more || running.stream.tx.blocked) && self.custody.holder() == Holder::Poller {
+            self.custody.arm(&shared.poller, Holder::Poller, running.prepare_to_sleep());
+        }
+        Some(running.stream.moved() != before)
+    }
+
+    fn step(&self, shared: &Shared, running: &mut Running, reach: Reach) -> Result<(), Broken> {
+        let Running { stream, role, more, .. } = running;
+        if self.condemned.load(Relaxed) {
+            return Err(fenced().into());
+        }
+        if reach == Reach::All && self.custody.take_event() {
+            stream.channel.wake();
+        }
+        let wanted = self.custody.take_work();
+        match (&mut *role, &self.dialled) {
+            (Role::Outbound(outbound), Some((link, id))) => {
+                if wanted {
+                    outbound.take_requests(link, *id);
+                }
+                let unsent = outbound.send(shared, link, *id, stream)?;
+                *more = unsent | if reach == Reach::All { outbound.receive(shared, link, *id, stream)? } else { *more };
+            }
+            (Role::Inbound(inbound), _) => {
+                let served = inbound.serve(shared, stream);
+                if std::mem::take(&mut inbound.notified) {
+                    self.notified.store(true, SeqCst);
+                }
+                *more = served?;
+            }
+            (Role::Dialling(dialling), Some((link, id))) => {
+                if dialling.advance(shared, link, *id, stream)? {
+                    (*role, *more) = (Role::Outbound(Outbound::default()), true);
+                }
+            }
+            (Role::Accepting(accepting), _) => {
+                if let Some(inbound) = accepting.advance(shared, self, stream)? {
+                    (*role, *more) = (Role::Inbound(inbound), true);
+                }
+            }
+            (Role::Outbound(_) | Role::Dialling(_), None) => {}
+        }
+        Ok(())
+    }
+
+    /// Hands the lane to the poller, if `from` still has it.
+    pub fn sleep(&self, shared: &Shared, from: Holder) {
+        if let Some(running) = lock(&self.running).as_mut() {
+            self.custody.arm(&shared.poller, from, running.prepare_to_sleep());
+            shared.tidy_soon();
+        }
+    }
+
+    /// Whether a thread is inside it now.
+    pub fn is_driven(&self) -> bool {
+        try_lock(&self.running).is_none()
+    }
+
+    pub fn path_works(&self) -> bool {
+        self.custody.socket().is_some_and(|socket| self.rail.path_works(&socket))
+    }
+
+    pub fn note(&self) -> String {
+        lock(&self.running).as_ref().map(|running| running.stream.channel.note()).unwrap_or_default()
+    }
+
+    /// Releases what it no longer needs. Returns whether it has been in use since the last call.
+    pub fn tidy(&self) -> bool {
+        let mut slot = lock(&self.running);
+        let Some(Running { stream, role, moved_at_tidy, .. }) = slot.as_mut() else { return false };
+        let idle = std::mem::replace(moved_at_tidy, stream.moved()) == stream.moved();
+        stream.channel.tidy(idle);
+        if idle {
+            stream.tx.trim();
+            stream.rx.trim();
+            match role {
+                Role::Outbound(outbound) => outbound.trim(),
+                Role::Inbound(inbound) => inbound.trim(),
+                _ => {}
+            }
+        }
+        !idle
+    }
+
+    /// Closes it. When this returns it touches no memory. Call [`Link::act`] afterwards for one that we dialled.
+    pub fn close(&self, shared: &Shared, failure: Failure) {
+        self.shut(shared, &mut lock(&self.running), failure);
+    }
+
+    /// Closes it now, or has the thread that is inside it do so.
+    fn condemn(&self, shared: &Shared) {
+        self.condemned.store(true, SeqCst);
+        if let Some(mut slot) = try_lock(&self.running) {
+            self.shut(shared, &mut slot, fenced());
+        }
+    }
+
+    fn shut(&self, shared: &Shared, slot: &mut Option<Running>, failure: Failure) {
+        let Some(Running { mut stream, role, .. }) = slot.take() else { return };
+        // A target's last replies are worth delivering. An initiator's last requests are better lost.
+        if self.dialled.is_some() || self.condemned.load(Relaxed) {
+            stream.channel.abort();
+        }
+        self.custody.close(&shared.poller);
+        drop(stream);
+        match (role, &self.dialled) {
+            (Role::Inbound(Inbound { guest, lane, receipts, .. }), _) => {
+                log::debug!("a lane from {:?} closed: {failure}", guest.name);
+                shared.guests.depart(shared, guest.incarnation, lane, receipts);
+            }
+            (_, Some((link, id))) => link.closed(shared, *id, failure),
+            (_, None) => shared.guests.turn_away(shared, self.key, &failure),
+        }
+    }
+}
+
+fn fenced() -> Failure {
+    Failure::new(FailureKind::Retired, "its initiator fenced it")
+}
+
+impl Running {
+    /// What to watch its socket for. One with work in hand asks for room to write, which is there at once.
+    fn prepare_to_sleep(&mut self) -> Interest {
+        let blocked = self.stream.tx.blocked;
+        let wanted = match &self.role {
+            Role::Dialling(dialling) => Interest { read: true, write: blocked || !dialling.connected },
+            // A target that cannot send stops reading, which is what slows its initiator down.
+            Role::Inbound(inbound) => Interest { read: !blocked || inbound.is_receiving(), write: blocked },
+            _ => Interest { read: true, write: blocked },
+        };
+        let interest = self.stream.channel.prepare_to_sleep(wanted);
+        Interest { write: interest.write || self.more, ..interest }
+    }
+}

@@ -1,0 +1,67 @@
+//! One-sided reads and writes of registered memory, over every NIC that two machines have.
+//!
+//! ```
+//! use polyrail::{Engine, Rights};
+//!
+//! # fn main() -> polyrail::Result<()> {
+//! let target = Engine::builder().listen("127.0.0.1").start()?;
+//! let inbox = target.allocate(1 << 20, Rights::ReadWrite)?;
+//!
+//! let engine = Engine::builder().listen("127.0.0.1").start()?;
+//! let peer = engine.connect(&target.address().to_string())?;
+//! let greeting = engine.register(b"hello".to_vec(), Rights::None)?;
+//! peer.write(&greeting, 0, &peer.regions()?[0], 0, 5)?.wait()?;
+//!
+//! let mut landed = [0; 5];
+//! inbox.read_into(0, &mut landed)?;
+//! assert_eq!(&landed, b"hello");
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! No safe call gives a slice over bytes that a peer can change, and forgetting a handle only leaks.
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("Polyrail runs on 64-bit Linux");
+
+mod address;
+mod atomic;
+mod batch;
+mod card;
+mod engine;
+mod error;
+mod fork;
+mod inbox;
+mod introduction;
+mod lane;
+mod link;
+mod memory;
+mod peer;
+mod prepared;
+mod progress;
+mod rail;
+mod region;
+mod report;
+mod settings;
+mod shared;
+mod sync;
+mod transfer;
+
+pub use polyrail_proto::initiator::Effect;
+pub use polyrail_proto::limits;
+pub use polyrail_proto::wire::{Rights, Transport};
+
+pub use crate::address::resolve;
+pub use crate::atomic::{Atomic, Word};
+pub use crate::batch::{Batch, Stride};
+pub use crate::card::Card;
+pub use crate::engine::{Engine, EngineBuilder};
+pub use crate::error::{Error, ErrorKind, Result};
+pub use crate::inbox::Notification;
+pub use crate::memory::Allocator;
+pub use crate::peer::Peer;
+pub use crate::prepared::{AnyRegion, Prepared};
+pub use crate::region::{Region, RemoteRegion};
+pub use crate::report::{LaneReport, RailReport};
+pub use crate::settings::{Settings, init_logging, parse_size};
+pub use crate::transfer::Transfer;

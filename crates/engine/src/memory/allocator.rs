@@ -1,0 +1,96 @@
+//! Where an engine's own memory comes from.
+
+use std::os::fd::AsFd;
+use std::{fmt, io};
+
+use rustix::fs::SealFlags;
+
+use super::{Backing, Mapping, sealed_memfd};
+
+/// A smaller region is not worth a descriptor, since it is copied about as fast without a mapping.
+const WORTH_SHARING: usize = 1 << 20;
+
+/// A source of zeroed memory, faulted in, with huge pages where the kernel has them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Allocator {
+    /// Anonymous shared memory. Peers on this host map it read-only, which is the fastest way to copy from it.
+    #[default]
+    Memfd,
+    /// Private anonymous memory.
+    Mmap,
+    /// A System V segment, marked for removal at once so that it cannot outlive the process.
+    Sysv,
+}
+
+impl Allocator {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Memfd => "memfd",
+            Self::Mmap => "mmap",
+            Self::Sysv => "sysv",
+        }
+    }
+
+    /// The memory, and the mapping that keeps it.
+    pub(crate) fn allocate(self, len: usize) -> io::Result<(Backing, Mapping)> {
+        check_machine_has(len)?;
+        let (mapping, file) = match self {
+            Self::Mmap => (Mapping::anonymous(len)?, None),
+            Self::Sysv => (attach_segment(len)?, None),
+            Self::Memfd => {
+                let file = sealed_memfd("polyrail-region", len.max(1))?;
+                (Mapping::of_file(file.as_fd(), len, true)?, Some(file))
+            }
+        };
+        mapping.populate(self != Self::Mmap)?;
+        // The seal leaves our mapping the only writable one that there can ever be.
+        let seal = SealFlags::FUTURE_WRITE | SealFlags::SEAL;
+        let share = file.filter(|file| len >= WORTH_SHARING && rustix::fs::fcntl_add_seals(file, seal).is_ok());
+        Ok((Backing { base: mapping.base(), len, writable: true, fragile: false, share }, mapping))
+    }
+}
+
+/// Shared memory is not accounted for up front, so faulting in too much of it would end in the kernel killing us.
+fn check_machine_has(len: usize) -> io::Result<()> {
+    // SAFETY: a zeroed `sysinfo` is valid, and the call only fills it in.
+    let info = unsafe {
+        let mut info: libc::sysinfo = std::mem::zeroed();
+        libc::sysinfo(&mut info);
+        info
+    };
+    let total = (info.totalram + info.totalswap).saturating_mul(info.mem_unit.into());
+    if total > 0 && len as u64 > total {
+        return Err(io::Error::new(
+            io::ErrorKind::OutOfMemory,
+            format!("the machine has only {total} bytes of memory"),
+        ));
+    }
+    Ok(())
+}
+
+fn attach_segment(len: usize) -> io::Result<Mapping> {
+    // SAFETY: the segment is new, and replaces only the range that `place` reserved.
+    Mapping::place(len, |at| unsafe {
+        let id = libc::shmget(libc::IPC_PRIVATE, len.max(1), libc::IPC_CREAT | 0o600);
+        let attached = id >= 0 && libc::shmat(id, at, libc::SHM_REMAP) == at;
+        let result = if attached { Ok(()) } else { Err(io::Error::last_os_error()) };
+        libc::shmctl(id, libc::IPC_RMID, std::ptr::null_mut());
+        result
+    })
+}
+
+impl fmt::Display for Allocator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl std::str::FromStr for Allocator {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let known = [Self::Memfd, Self::Mmap, Self::Sysv].into_iter().find(|it| it.name().eq_ignore_ascii_case(text));
+        known.ok_or_else(|| format!("{text:?} is not an allocator; the allocators are memfd, mmap and sysv"))
+    }
+}

@@ -1,0 +1,124 @@
+//! Registered memory, and the gate that revokes it.
+
+mod allocator;
+pub(crate) mod copy;
+mod mapping;
+mod protection;
+mod table;
+
+use std::os::fd::OwnedFd;
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+pub use allocator::Allocator;
+pub(crate) use mapping::{Mapping, sealed_memfd};
+use polyrail_proto::RegionId;
+use polyrail_proto::target::check_access;
+use polyrail_proto::wire::{AtomicOp, Descriptor, Rights, Status};
+pub(crate) use protection::is_writable;
+pub(crate) use table::Table;
+
+use crate::fork::Unshared;
+use crate::sync::{lock, wait_until};
+
+const REVOKED: u64 = 1 << 63;
+
+/// Where a region's bytes are, and what may be done to them.
+#[derive(Debug)]
+pub(crate) struct Backing {
+    /// An address whose provenance has been exposed.
+    pub base: usize,
+    pub len: usize,
+    pub writable: bool,
+    /// A load from it may raise a signal, as from a file that has shrunk. Only system calls may touch it.
+    pub fragile: bool,
+    /// A descriptor through which peers on this host can map it, read-only.
+    pub share: Option<Unshared<OwnedFd>>,
+}
+
+impl Backing {
+    pub fn plain(base: *mut u8, len: usize) -> Self {
+        Self { base: base.expose_provenance(), len, writable: true, fragile: false, share: None }
+    }
+}
+
+/// One registration. Its bytes are valid while it is pinned, and while a transfer of ours that names it is under way.
+#[derive(Debug)]
+pub(crate) struct Memory {
+    pub id: RegionId,
+    /// The engine that it is registered with.
+    pub incarnation: u64,
+    pub rights: Rights,
+    pub backing: Backing,
+    pub label: Mutex<String>,
+    /// The number of pins, and `REVOKED`.
+    gate: AtomicU64,
+}
+
+/// Holds off revocation for one copy or system call. Never held while waiting for a peer.
+pub(crate) struct Pin<'a>(&'a Memory);
+
+impl Drop for Pin<'_> {
+    fn drop(&mut self) {
+        self.0.gate.fetch_sub(1, Release);
+    }
+}
+
+impl Memory {
+    pub fn pin(&self) -> Option<Pin<'_>> {
+        let before = self.gate.fetch_add(1, Acquire);
+        Some(Pin(self)).filter(|_| before & REVOKED == 0)
+    }
+
+    /// Refuses new pins, and waits for those that are held.
+    pub fn revoke(&self) {
+        self.gate.fetch_or(REVOKED, SeqCst);
+        wait_until(|| self.gate.load(Acquire) == REVOKED);
+    }
+
+    pub fn is_revoked(&self) -> bool {
+        self.gate.load(SeqCst) & REVOKED != 0
+    }
+
+    /// The address of a range that a peer asks for.
+    #[inline]
+    pub fn locate(&self, offset: u64, len: u64, wanted: Rights) -> Result<usize, Status> {
+        check_access(self.backing.len as u64, self.rights, offset, len, wanted)?;
+        Ok(self.backing.base + offset as usize)
+    }
+
+    /// Applies an atomic on behalf of someone who needs `wanted`, and returns the earlier value.
+    pub fn atomic(&self, op: &AtomicOp, wanted: Rights) -> Result<u64, Status> {
+        let address = self.locate(op.offset, op.width.into(), wanted)?;
+        if !address.is_multiple_of(op.width.into()) {
+            return Err(Status::Misaligned);
+        }
+        if !self.backing.writable {
+            return Err(Status::Denied);
+        }
+        let _pin = self.pin().ok_or(Status::Stale)?;
+        let word = std::ptr::with_exposed_provenance_mut::<u8>(address);
+        let (Ok(old) | Err(old)) = if op.width == 4 {
+            // SAFETY: the word is in bounds, aligned, writable and pinned, and no reference covers it.
+            let word = unsafe { AtomicU32::from_ptr(word.cast()) };
+            let result = word.fetch_update(SeqCst, SeqCst, |old| op.result(old.into()).map(|new| new as u32));
+            result.map(u64::from).map_err(u64::from)
+        } else {
+            // SAFETY: as above.
+            unsafe { AtomicU64::from_ptr(word.cast()) }.fetch_update(SeqCst, SeqCst, |old| op.result(old))
+        };
+        Ok(old)
+    }
+
+    pub fn descriptor(&self) -> Descriptor {
+        Descriptor {
+            incarnation: self.incarnation,
+            id: self.id,
+            len: self.backing.len as u64,
+            rights: self.rights as u32,
+            address: self.backing.base as u64,
+            label: lock(&self.label).clone(),
+        }
+    }
+}

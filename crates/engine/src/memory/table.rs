@@ -1,0 +1,49 @@
+//! An engine's regions by id.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex, RwLock};
+
+use polyrail_proto::RegionId;
+use polyrail_proto::wire::{Listing, Rights, Status};
+
+use super::{Backing, Memory};
+use crate::sync::{read, write};
+
+#[derive(Debug, Default)]
+pub(crate) struct Table {
+    regions: RwLock<BTreeMap<RegionId, Arc<Memory>>>,
+    last_id: AtomicU64,
+}
+
+impl Table {
+    pub fn insert(&self, incarnation: u64, backing: Backing, rights: Rights) -> Arc<Memory> {
+        let id = self.last_id.fetch_add(1, SeqCst) + 1;
+        let (label, gate) = (Mutex::default(), AtomicU64::new(0));
+        let memory = Arc::new(Memory { id, incarnation, rights, backing, label, gate });
+        write(&self.regions).insert(id, Arc::clone(&memory));
+        memory
+    }
+
+    pub fn remove(&self, id: RegionId) {
+        write(&self.regions).remove(&id);
+    }
+
+    pub fn get(&self, id: RegionId) -> Result<Arc<Memory>, Status> {
+        let was_given = || (1..=self.last_id.load(SeqCst)).contains(&id);
+        read(&self.regions)
+            .get(&id)
+            .cloned()
+            .ok_or_else(|| if was_given() { Status::Stale } else { Status::UnknownRegion })
+    }
+
+    /// A page of the regions that peers may use.
+    pub fn list(&self, from: RegionId) -> Listing {
+        let regions = read(&self.regions);
+        let all = regions.range(from..).map(|(_, memory)| memory);
+        let mut open = all.filter(|memory| memory.rights != Rights::None && !memory.is_revoked());
+        let page = open.by_ref().take(Listing::PAGE).map(|memory| memory.descriptor()).collect();
+        Listing { regions: page, next: open.next().map(|memory| memory.id) }
+    }
+}

@@ -1,0 +1,106 @@
+//! A worker: it sleeps in the poller, spins on the lanes that woke it while they are busy, and gives them back.
+
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use polyrail_proto::Time;
+use polyrail_proto::pairing::{Failure, FailureKind};
+
+use super::{Key, Source, housekeeping};
+use crate::lane::{Holder, Lane};
+use crate::rail::{Rail, Socket};
+use crate::shared::Shared;
+use crate::sync::SPIN;
+
+#[derive(Default)]
+struct Worker {
+    /// The lanes that it holds, and when each last made progress.
+    held: Vec<(Arc<Lane>, Time)>,
+    ready: Vec<(Key, Source)>,
+}
+
+/// Runs until the engine closes.
+pub(crate) fn work(shared: &Shared) {
+    let mut worker = Worker::default();
+    while catch_unwind(AssertUnwindSafe(|| worker.run(shared))).is_err() {
+        // Their state is suspect. Closing them makes their transfers go elsewhere instead of hanging.
+        for (lane, _) in worker.held.drain(..) {
+            lane.close(shared, Failure::new(FailureKind::Lost, "its worker panicked"));
+        }
+        shared.poller.wake_by(shared.now(), shared.now());
+    }
+}
+
+impl Worker {
+    fn run(&mut self, shared: &Shared) {
+        loop {
+            let others_idle = shared.idle_workers.load(Relaxed) > 0;
+            if self.held.is_empty() {
+                shared.idle_workers.fetch_add(1, Relaxed);
+                shared.poller.wait(1, true, &mut self.ready);
+                shared.idle_workers.fetch_sub(1, Relaxed);
+            } else if !others_idle {
+                shared.poller.wait(usize::MAX, false, &mut self.ready);
+            } else {
+                // An idle worker serves these better than we can beside our own.
+                self.held.drain(1..).for_each(|(lane, _)| lane.sleep(shared, Holder::Worker));
+            }
+            while let Some((key, source)) = self.ready.pop() {
+                match source {
+                    Source::Lane(lane) if lane.custody.woke() => self.hold(lane, shared.now()),
+                    Source::Lane(_) => {}
+                    Source::Listener(rail, socket) => accept(shared, key, &rail, &socket),
+                    Source::Interfaces(socket) => housekeeping::interfaces_changed(shared, key, &socket),
+                    Source::Timer => housekeeping::on_timer(shared),
+                    Source::Stop => return,
+                }
+            }
+            if !self.drive(shared) && !self.held.is_empty() {
+                std::thread::yield_now();
+            }
+        }
+    }
+
+    fn hold(&mut self, lane: Arc<Lane>, now: Time) {
+        self.held.retain(|(held, _)| held.key != lane.key);
+        self.held.push((lane, now));
+    }
+
+    /// Gives each lane a turn. Returns whether any made progress.
+    fn drive(&mut self, shared: &Shared) -> bool {
+        let mut any = false;
+        for (lane, progressed_at) in &mut self.held {
+            if lane.custody.holder() != Holder::Worker {
+                continue;
+            } else if lane.run(shared) {
+                (any, *progressed_at) = (true, shared.now());
+            } else if shared.now() > *progressed_at + SPIN {
+                lane.sleep(shared, Holder::Worker);
+            }
+        }
+        self.held.retain(|(lane, _)| lane.custody.holder() == Holder::Worker);
+        any
+    }
+}
+
+fn accept(shared: &Shared, key: Key, rail: &Arc<dyn Rail>, listener: &Socket) {
+    for _ in 0..64 {
+        let socket = match listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) {
+            Ok((socket, _)) => socket,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
+            Err(error) => {
+                // It would be ready again at once, so it is left for the next tidying to arm.
+                log::warn!("cannot accept connections for now: {error}");
+                return shared.tidy_soon();
+            }
+        };
+        if let Err(error) = rail.adopt(socket).and_then(|channel| Lane::start(shared, Arc::clone(rail), channel, None))
+        {
+            log::debug!("dropped a connection: {error}");
+        }
+    }
+    shared.poller.listen_again(key, listener);
+}

@@ -1,0 +1,261 @@
+//! One lane between two processes on a host.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{Arc, Weak};
+
+use polyrail_proto::RegionId;
+use polyrail_proto::wire::{Loan, Rights};
+
+use super::messages::{self, FORGET, Message, RINGS, SHARE, WAKE};
+use super::pull::{Pull, read_process};
+use super::ring::Rings;
+use crate::lane::Payload;
+use crate::memory::copy::Span;
+use crate::memory::{Mapping, Memory};
+use crate::progress::Crew;
+use crate::rail::{Carriage, Channel, Interest, Socket};
+
+/// `process_vm_readv` pins each range's pages. For shorter ranges, two copies through the ring are faster.
+const WORTH_READING: usize = 16 << 10;
+/// After a pull has failed, this many slices go through the ring, where the sender sees what is wrong.
+const RING_AFTER_FAILURE: u32 = 64;
+const MOST_MAPPINGS: usize = 4096;
+
+pub(super) struct HostChannel {
+    socket: Socket,
+    /// A listener has none until the dialler's first message.
+    rings: Option<Rings>,
+    /// The peer's process, or zero if it is hidden from us.
+    process: libc::pid_t,
+    same_user: bool,
+    /// Whether we can read the peer's address space, once that has been tried.
+    reads_process: Option<io::Result<()>>,
+    /// Our regions whose descriptors the peer has.
+    shared: BTreeMap<RegionId, Weak<Memory>>,
+    /// The peer's regions that we have mapped, with their sizes.
+    mapped: BTreeMap<RegionId, (Mapping, usize)>,
+    failures_seen: u64,
+    ring_only: u32,
+    pull: Pull,
+    /// Why the socket ended. What the ring still holds is delivered first.
+    ended: Option<io::Error>,
+}
+
+impl HostChannel {
+    pub fn new(socket: Socket) -> Self {
+        let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: 0 };
+        let mut size = size_of_val(&peer) as libc::socklen_t;
+        // SAFETY: the kernel writes at most `size` bytes to `peer`.
+        let me = unsafe {
+            libc::getsockopt(
+                socket.as_raw_fd(),
+                libc::SOL_SOCKET,
+                libc::SO_PEERCRED,
+                (&raw mut peer).cast(),
+                &mut size,
+            );
+            libc::geteuid()
+        };
+        Self {
+            socket,
+            rings: None,
+            process: peer.pid,
+            same_user: peer.uid == me,
+            reads_process: None,
+            shared: BTreeMap::new(),
+            mapped: BTreeMap::new(),
+            failures_seen: 0,
+            ring_only: 0,
+            pull: Pull::default(),
+            ended: None,
+        }
+    }
+
+    /// The dialler's end, which makes the rings.
+    pub fn offer(socket: Socket) -> io::Result<Self> {
+        let (rings, file) = Rings::create()?;
+        messages::send(&socket, RINGS, 0, Some(file.as_fd()))?;
+        Ok(Self { rings: Some(rings), ..Self::new(socket) })
+    }
+
+    fn read_messages(&mut self) -> io::Result<()> {
+        while let Some(Message { kind, region, file }) = messages::receive(&self.socket)? {
+            match (kind, file) {
+                (RINGS, Some(file)) if self.rings.is_none() => self.rings = Some(Rings::accept(&file)?),
+                (RINGS, _) => return Err(io::Error::other("the shared ring did not arrive")),
+                // A region that cannot be mapped fails its pulls, and so comes through the ring.
+                (SHARE, Some(file)) if self.mapped.len() < MOST_MAPPINGS => {
+                    self.mapped.extend(Mapping::of_peer(&file, false).map(|mapping| (region, mapping)));
+                }
+                (FORGET, _) => _ = self.mapped.remove(&region),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Tries reading a word of the peer whose value is known, and tells the peer if that works.
+    fn probe(&mut self) {
+        let Some(rings) = &self.rings else { return };
+        let (address, mut word) = (rings.theirs().probe.load(SeqCst), [0u64]);
+        let from = Span { address: address as usize, len: 8 };
+        let result = match self.process {
+            0 => Err(io::Error::other("the peer is in another process namespace")),
+            // SAFETY: the destination is a local variable.
+            process => unsafe { read_process(process, &[Span::of_mut(&mut word)], &[from]) },
+        };
+        let result = result
+            .and_then(|()| if word == [address] { Ok(()) } else { Err(io::Error::other("it read another process")) });
+        rings.mine().reads_process.store(result.is_ok().into(), SeqCst);
+        if let Err(error) = &result {
+            log::info!("a host lane falls back to its shared ring, since process_vm_readv failed: {error}");
+        }
+        self.reads_process = Some(result);
+    }
+
+    /// Makes sure that the peer has a descriptor for this region, if it may have one.
+    fn share(&mut self, memory: &Arc<Memory>) -> bool {
+        // A mapping shows the whole region, so another user gets one only of what it may read anyway.
+        let allowed = self.same_user || memory.rights.allow(Rights::Read);
+        let Some(file) = memory.backing.share.as_ref().filter(|_| allowed) else { return false };
+        if !self.shared.contains_key(&memory.id) {
+            if self.shared.len() >= MOST_MAPPINGS
+                || messages::send(&self.socket, SHARE, memory.id, Some(file.as_fd())).is_err()
+            {
+                return false;
+            }
+            self.shared.insert(memory.id, Arc::downgrade(memory));
+        }
+        true
+    }
+
+    /// Where a loan's bytes are in our mapping of the peer's region.
+    fn locate(&self, loan: &Loan, len: usize) -> Option<usize> {
+        let (mapping, size) = self.mapped.get(&loan.mapping.get())?;
+        let offset = loan.offset.get() as usize;
+        (offset.checked_add(len)? <= *size).then(|| mapping.base() + offset)
+    }
+}
+
+/// A wake-up that does not fit the socket is not needed, since others wait there.
+fn waker(socket: &Socket) -> impl Fn() {
+    || _ = messages::send(socket, WAKE, 0, None)
+}
+
+impl Channel for HostChannel {
+    fn socket(&self) -> &Socket {
+        &self.socket
+    }
+
+    fn is_connected(&self) -> bool {
+        true
+    }
+
+    fn carriage(&mut self, payload: &Payload, loans: &mut Vec<Loan>) -> Carriage {
+        let Some(theirs) = self.rings.as_ref().map(Rings::theirs) else { return Carriage::Copied };
+        let (failures, reads_process) = (theirs.failures.load(Relaxed), theirs.reads_process.load(Relaxed) != 0);
+        if std::mem::replace(&mut self.failures_seen, failures) != failures {
+            self.ring_only = RING_AFTER_FAILURE;
+        }
+        if self.ring_only > 0 {
+            self.ring_only -= 1;
+            return Carriage::Copied;
+        }
+        static X: std::sync::LazyLock<usize> =
+            std::sync::LazyLock::new(|| std::env::var("XCMA").map_or(WORTH_READING, |v| v.parse().unwrap()));
+        let mapped = payload.by_region().all(|(memory, _)| self.share(memory));
+        if !mapped && (!reads_process || payload.mean_span() < *X) {
+            return Carriage::Copied;
+        }
+        for (memory, spans) in payload.by_region() {
+            let (mapping, base) = if mapped { (memory.id, memory.backing.base) } else { (0, 0) };
+            loans.extend(
+                spans
+                    .iter()
+                    .map(|span| Loan { mapping: mapping.into(), offset: ((span.address - base) as u64).into() }),
+            );
+        }
+        Carriage::Lent
+    }
+
+    unsafe fn send(&mut self, head: &[u8], spans: &[Span], _carriage: Carriage, fragile: bool) -> io::Result<usize> {
+        if let Some(error) = &self.ended {
+            return Err(io::Error::new(error.kind(), error.to_string()));
+        }
+        let Some(rings) = &mut self.rings else { return Ok(0) };
+        // SAFETY: `head` is a live slice, and the caller vouches for the rest.
+        unsafe { rings.write([Span::of(head)].into_iter().chain(spans.iter().copied()), fragile, waker(&self.socket)) }
+    }
+
+    unsafe fn receive(&mut self, spans: &[Span], spare: Span) -> io::Result<usize> {
+        let received = match &mut self.rings {
+            // SAFETY: the caller vouches for the spans.
+            Some(rings) => unsafe { rings.read(spans.iter().copied().chain([spare]), waker(&self.socket)) }?,
+            None => 0,
+        };
+        if received == 0 {
+            return self.ended.take().map_or(Ok(0), Err);
+        }
+        if self.reads_process.is_none() {
+            self.probe();
+        }
+        Ok(received)
+    }
+
+    unsafe fn pull(&mut self, loans: &[Loan], spans: &[Span], crew: &Crew) -> io::Result<bool> {
+        let mapped = loans.iter().any(|loan| loan.mapping != 0);
+        if self.ended.is_none() && loans.iter().any(|loan| mapped && !self.mapped.contains_key(&loan.mapping.get())) {
+            self.ended = self.read_messages().err();
+        }
+        self.pull.clear();
+        let located = loans.iter().zip(spans).all(|(loan, span)| {
+            let from = if mapped { self.locate(loan, span.len) } else { Some(loan.offset.get() as usize) };
+            from.map(|from| self.pull.push(*span, from)).is_some()
+        });
+        // Once the peer has gone, its process id may be another's.
+        let allowed = mapped || (self.ended.is_none() && matches!(self.reads_process, Some(Ok(()))));
+        // SAFETY: the caller vouches for the spans, and each source lies in a mapping that we hold until this returns.
+        let pulled = located && allowed && unsafe { self.pull.run((!mapped).then_some(self.process), crew) };
+        if let (false, Some(rings)) = (pulled, &self.rings) {
+            rings.mine().failures.fetch_add(1, SeqCst);
+            self.probe();
+        }
+        Ok(pulled)
+    }
+
+    fn prepare_to_sleep(&mut self, wanted: Interest) -> Interest {
+        // The socket is always writable, so asking for that wakes us at once.
+        let must_look = self.ended.is_some() || self.rings.as_mut().is_some_and(|rings| !rings.sleep(wanted));
+        Interest { read: true, write: must_look }
+    }
+
+    fn wake(&mut self) {
+        if self.ended.is_none() {
+            self.ended = self.read_messages().err();
+        }
+        if let Some(rings) = &self.rings {
+            rings.stay_awake();
+        }
+    }
+
+    fn tidy(&mut self, idle: bool) {
+        self.shared.retain(|region, memory| {
+            let registered = memory.upgrade().is_some_and(|memory| !memory.is_revoked());
+            registered || messages::send(&self.socket, FORGET, *region, None).is_err()
+        });
+        if let Some(rings) = self.rings.as_mut().filter(|_| idle) {
+            rings.trim();
+            self.pull = Pull::default();
+        }
+    }
+
+    fn note(&self) -> String {
+        match &self.reads_process {
+            Some(Err(error)) => format!("shared ring and mappings, since process_vm_readv failed: {error}"),
+            _ => "shared ring, mappings and process_vm_readv".to_owned(),
+        }
+    }
+}

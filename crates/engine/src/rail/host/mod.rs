@@ -1,0 +1,132 @@
+//! The `host` rail, between processes on one machine.
+//!
+//! Only its owner stores into a process's memory, because a peer that is stopped in the middle of a copy could not be
+//! fenced. Frames and small payloads pass through shared rings. Large payloads are lent, and the destination's side
+//! pulls them. A Unix socket carries descriptors, wakes a sleeper, and shows when the peer has gone; its abstract name
+//! exists only in one network namespace and leaves no file behind.
+
+mod channel;
+mod messages;
+mod pull;
+mod ring;
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Mutex;
+
+use polyrail_proto::pairing::Route;
+use polyrail_proto::wire::{Card, RailInfo};
+use socket2::{Domain, SockAddr, Type};
+
+use self::channel::HostChannel;
+use super::{Channel, Rail, Scan, Socket, share};
+use crate::sync::lock;
+use crate::{Error, RailReport, Result, Settings, Transport};
+
+pub(super) struct HostRail {
+    incarnation: u64,
+    host: String,
+    /// Where engines in other network namespaces can find us.
+    folder: Option<PathBuf>,
+    listeners: Mutex<Vec<Socket>>,
+    unused: Option<String>,
+}
+
+fn new_socket() -> io::Result<socket2::Socket> {
+    socket2::Socket::new(Domain::UNIX, Type::SEQPACKET.nonblocking(), None)
+}
+
+fn socket_name(incarnation: u64) -> String {
+    format!("polyrail-{incarnation:016x}")
+}
+
+fn abstract_address(incarnation: u64) -> io::Result<SockAddr> {
+    SockAddr::unix(format!("\0{}", socket_name(incarnation)))
+}
+
+fn listen(address: io::Result<SockAddr>) -> io::Result<Socket> {
+    let socket = new_socket()?;
+    socket.bind(&address?)?;
+    socket.listen(4096)?;
+    Ok(share(socket))
+}
+
+impl HostRail {
+    pub fn open(incarnation: u64, host: &str, listens: bool, settings: &Settings) -> Result<Self> {
+        let (host, folder) = (host.to_owned(), settings.host_dir.clone());
+        let mut rail = Self { incarnation, host, folder, listeners: Mutex::default(), unused: None };
+        if !settings.allows(Transport::Host) {
+            rail.unused = Some("POLYRAIL_TRANSPORTS leaves host out".to_owned());
+        } else if listens {
+            match listen(abstract_address(incarnation)) {
+                Ok(socket) => lock(&rail.listeners).push(socket),
+                Err(error) => rail.unused = Some(format!("cannot listen on a Unix socket: {error}")),
+            }
+            if let Some(path) = rail.path(incarnation) {
+                let doing = format!("listen on {path:?} in POLYRAIL_HOST_DIR");
+                lock(&rail.listeners).push(listen(SockAddr::unix(path)).map_err(|error| Error::system(doing, error))?);
+            }
+        }
+        Ok(rail)
+    }
+
+    fn path(&self, incarnation: u64) -> Option<PathBuf> {
+        Some(self.folder.as_ref()?.join(socket_name(incarnation)))
+    }
+}
+
+impl Rail for HostRail {
+    fn transport(&self) -> Transport {
+        Transport::Host
+    }
+
+    fn scan(&self) -> Scan {
+        let (transport, name) = (Transport::Host, "host".to_owned());
+        let rail = RailInfo { transport, name: name.clone(), addresses: Vec::new(), port: 0, mbits: 0 };
+        Scan {
+            usable: self.unused.is_none().then_some(rail).into_iter().collect(),
+            reports: vec![RailReport { transport, name, address: None, mbits: None, unused: self.unused.clone() }],
+            listeners: lock(&self.listeners).clone(),
+        }
+    }
+
+    fn may_reach(&self, peer: &Card) -> bool {
+        peer.host == self.host || self.path(peer.incarnation).is_some_and(|path| path.exists())
+    }
+
+    fn dial(&self, _route: &Route, peer: &Card) -> io::Result<Box<dyn Channel>> {
+        let path = self.path(peer.incarnation).filter(|_| peer.host != self.host);
+        let socket = new_socket()?;
+        // Only a full backlog is worth waiting for. Anything else counts as a refusal, which lets TCP take over.
+        let refuse = |error: io::Error| match error.kind() {
+            io::ErrorKind::WouldBlock | io::ErrorKind::ConnectionRefused => error,
+            _ => io::Error::new(io::ErrorKind::ConnectionRefused, error),
+        };
+        socket.connect(&path.map_or_else(|| abstract_address(peer.incarnation), SockAddr::unix)?).map_err(refuse)?;
+        Ok(Box::new(HostChannel::offer(share(socket)).map_err(refuse)?))
+    }
+
+    fn adopt(&self, socket: socket2::Socket) -> io::Result<Box<dyn Channel>> {
+        Ok(Box::new(HostChannel::new(share(socket))))
+    }
+
+    fn path_works(&self, _socket: &Socket) -> bool {
+        true
+    }
+
+    fn close(&self) {
+        lock(&self.listeners).clear();
+        if let Some(path) = self.path(self.incarnation) {
+            _ = std::fs::remove_file(path);
+        }
+    }
+}
+
+impl Drop for HostRail {
+    fn drop(&mut self) {
+        // For an engine that failed to start. A forked child's copy is never dropped, as the parent's threads hold it.
+        if !lock(&self.listeners).is_empty() {
+            self.close();
+        }
+    }
+}

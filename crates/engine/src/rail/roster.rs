@@ -1,0 +1,152 @@
+//! An engine's rails as they are now, its card, and what it has in common with a peer.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::unix::fs::MetadataExt;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, Mutex};
+
+use polyrail_proto::limits::MAX_RAILS;
+use polyrail_proto::pairing::Topology;
+use polyrail_proto::wire::{Card, RailInfo};
+
+use super::host::HostRail;
+use super::tcp::TcpRail;
+use super::{Rail, Socket};
+use crate::progress::{Key, Poller, Source};
+use crate::sync::lock;
+use crate::{Error, ErrorKind, RailReport, Result, Settings, Transport};
+
+pub(crate) struct Roster {
+    kinds: Vec<Arc<dyn Rail>>,
+    /// Where peers can ask for our card.
+    pub address: SocketAddr,
+    pub loopback_only: bool,
+    listens: bool,
+    /// The caller has named the rails, so no other route may be taken.
+    restricted: bool,
+    revision: AtomicU64,
+    current: Mutex<Current>,
+}
+
+struct Current {
+    usable: Vec<RailInfo>,
+    reports: Vec<RailReport>,
+    card: Arc<Card>,
+    listeners: Vec<(Socket, Key)>,
+}
+
+/// Equal for processes that share a kernel and a network namespace.
+fn host_identity() -> String {
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let namespace = std::fs::metadata("/proc/thread-self/ns/net").map_or(0, |link| link.ino());
+    format!("{}/{namespace}", boot.trim())
+}
+
+impl Roster {
+    pub fn open(
+        name: Option<String>,
+        incarnation: u64,
+        address: Option<&str>,
+        listens: bool,
+        settings: &Settings,
+        poller: &Poller,
+    ) -> Result<Self> {
+        let host = host_identity();
+        let tcp = TcpRail::open(address, listens, settings)?;
+        let (address, loopback_only) = (tcp.address(), tcp.is_loopback_only());
+        let kinds: Vec<Arc<dyn Rail>> =
+            vec![Arc::new(HostRail::open(incarnation, &host, listens, settings)?), Arc::new(tcp)];
+        let name = name.unwrap_or_else(|| address.to_string());
+        let card = Arc::new(Card { name, incarnation, revision: 0, host, rails: Vec::new() });
+        let current = Mutex::new(Current { usable: Vec::new(), reports: Vec::new(), card, listeners: Vec::new() });
+        let restricted = !settings.rails.is_empty();
+        let roster = Self { kinds, address, loopback_only, listens, restricted, revision: AtomicU64::new(0), current };
+        roster.rescan(poller);
+        let reports = roster.reports();
+        if reports.iter().all(|report| report.unused.is_some()) && !settings.allows(Transport::Tcp) {
+            let why = reports.first().and_then(|report| report.unused.clone()).unwrap_or_default();
+            return Err(Error::new(
+                ErrorKind::System,
+                format!("the host rail, the only one allowed, cannot be used: {why}"),
+            ));
+        }
+        Ok(roster)
+    }
+
+    /// Looks at the machine again. Returns whether the usable rails have changed.
+    pub fn rescan(&self, poller: &Poller) -> bool {
+        let mut current = lock(&self.current);
+        let mut before = std::mem::take(&mut current.listeners);
+        let (mut usable, mut reports) = (Vec::new(), Vec::new());
+        for kind in &self.kinds {
+            let scan = kind.scan();
+            usable.extend(scan.usable);
+            reports.extend(scan.reports);
+            for socket in scan.listeners {
+                let key = match before.iter().position(|(known, _)| Arc::ptr_eq(known, &socket)) {
+                    Some(at) => Ok(before.swap_remove(at).1),
+                    None => poller.listen(&socket, Source::Listener(Arc::clone(kind), Arc::clone(&socket))),
+                };
+                current
+                    .listeners
+                    .extend(key.inspect_err(|error| log::warn!("cannot listen: {error}")).map(|key| (socket, key)));
+            }
+        }
+        for (socket, key) in before {
+            poller.remove(key, &socket);
+        }
+        usable.truncate(MAX_RAILS);
+        current.reports = reports;
+        if usable == current.usable {
+            return false;
+        }
+        let (revision, rails) = (current.card.revision + 1, if self.listens { usable.clone() } else { Vec::new() });
+        current.card = Arc::new(Card { revision, rails, ..Card::clone(&current.card) });
+        current.usable = usable;
+        self.revision.store(revision, Release);
+        true
+    }
+
+    pub fn close(&self, poller: &Poller) {
+        for (socket, key) in std::mem::take(&mut lock(&self.current).listeners) {
+            poller.remove(key, &socket);
+        }
+        self.kinds.iter().for_each(|kind| kind.close());
+    }
+
+    pub fn card(&self) -> Arc<Card> {
+        Arc::clone(&lock(&self.current).card)
+    }
+
+    pub fn revision(&self) -> u64 {
+        self.revision.load(Acquire)
+    }
+
+    pub fn reports(&self) -> Vec<RailReport> {
+        lock(&self.current).reports.clone()
+    }
+
+    pub fn kind(&self, transport: Transport) -> Option<&Arc<dyn Rail>> {
+        self.kinds.iter().find(|kind| kind.transport() == transport)
+    }
+
+    /// Both engines' rails. `dialled` is the address at which the peer gave us its card, if it did.
+    pub fn topology(&self, peer: &Card, dialled: Option<SocketAddr>) -> Topology {
+        let current = lock(&self.current);
+        let within_reach = |rail: &&RailInfo| self.kind(rail.transport).is_some_and(|kind| kind.may_reach(peer));
+        let remote: Vec<_> = peer.rails.iter().filter(within_reach).cloned().collect();
+        let first_address = |rails: &[RailInfo]| {
+            let rail = rails.iter().find(|rail| rail.transport == Transport::Tcp)?;
+            Some(SocketAddr::new(rail.addresses.first()?.addr(), rail.port))
+        };
+        let detour = first_address(&current.usable).and(first_address(&remote)).and_then(|first| match first {
+            _ if peer.host == current.card.host && first.ip().is_loopback() => Some(first),
+            _ if peer.host == current.card.host => Some(SocketAddr::new(Ipv4Addr::LOCALHOST.into(), first.port())),
+            _ if self.restricted => None,
+            _ => dialled.or(Some(first).filter(|first| !first.ip().is_loopback())),
+        });
+        let detour = detour.filter(|address| address.ip().is_loopback() || !self.loopback_only);
+        Topology { local: current.usable.clone(), remote, detour }
+    }
+}

@@ -1,0 +1,154 @@
+//! One TCP connection.
+
+use std::io;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use polyrail_proto::slice::MAX_SLICE_RANGES;
+use polyrail_proto::wire::Loan;
+use socket2::TcpKeepalive;
+
+use super::splice::{Pipe, Pipes};
+use crate::lane::Payload;
+use crate::memory::copy::Span;
+use crate::rail::{Carriage, Channel, Socket, count, hung_up, share};
+
+/// Splicing pins each range's pages, which costs more than copying a range shorter than this.
+const WORTH_SPLICING: usize = 16 << 10;
+
+pub(super) struct TcpChannel {
+    socket: Socket,
+    pipes: Arc<Pipes>,
+    /// Held only while it has pages that the socket has yet to take.
+    pipe: Option<Pipe>,
+    vectors: Vec<Span>,
+}
+
+impl TcpChannel {
+    pub fn new(socket: socket2::Socket, pipes: Arc<Pipes>) -> io::Result<Self> {
+        socket.set_tcp_nodelay(true)?;
+        // Frees the lanes of a peer whose machine vanished. Live lanes are judged far sooner, by their initiator.
+        let keepalive = TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
+        socket.set_tcp_keepalive(&keepalive.with_retries(6))?;
+        if let Ok(cc) = std::env::var("XCC") {
+            _ = socket.set_tcp_congestion(cc.as_bytes());
+        }
+        Ok(Self { socket: share(socket), pipes, pipe: None, vectors: Vec::new() })
+    }
+
+    /// A message header for as many of the spans as one call takes.
+    fn gather(&mut self, first: &[Span], then: &[Span]) -> libc::msghdr {
+        self.vectors.clear();
+        self.vectors.extend(first.iter().chain(then).take(MAX_SLICE_RANGES));
+        // SAFETY: a zeroed header is valid: no name, vectors or control data.
+        let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
+        (message.msg_iov, message.msg_iovlen) = (self.vectors.as_mut_ptr().cast(), self.vectors.len() as _);
+        message
+    }
+
+    fn send_bytes(&self, bytes: &[u8], flags: i32) -> io::Result<usize> {
+        // SAFETY: the kernel only reads a live slice.
+        count(unsafe {
+            libc::send(self.socket.as_raw_fd(), bytes.as_ptr().cast(), bytes.len(), flags | libc::MSG_NOSIGNAL)
+        })
+    }
+
+    /// `None` if this has to be copied after all.
+    fn splice(&mut self, spans: &[Span]) -> io::Result<Option<usize>> {
+        let Some(mut pipe) = self.pipes.take() else { return Ok(None) };
+        let taken = pipe.fill(&spans[..spans.len().min(MAX_SLICE_RANGES)]).ok();
+        self.pipe = Some(pipe);
+        self.flush().map(|_| taken)
+    }
+}
+
+impl Channel for TcpChannel {
+    fn socket(&self) -> &Socket {
+        &self.socket
+    }
+
+    fn is_connected(&self) -> bool {
+        self.socket.peer_addr().is_ok()
+    }
+
+    fn carriage(&mut self, payload: &Payload, _loans: &mut Vec<Loan>) -> Carriage {
+        static X: std::sync::LazyLock<usize> =
+            std::sync::LazyLock::new(|| std::env::var("XSPLICE").map_or(WORTH_SPLICING, |v| v.parse().unwrap()));
+        if payload.mean_span() >= *X { Carriage::Late } else { Carriage::Copied }
+    }
+
+    unsafe fn send(&mut self, head: &[u8], spans: &[Span], carriage: Carriage, _fragile: bool) -> io::Result<usize> {
+        if !self.flush()? {
+            return Ok(0);
+        }
+        if spans.is_empty() {
+            return self.send_bytes(head, 0);
+        }
+        if carriage == Carriage::Late {
+            if !head.is_empty() {
+                return self.send_bytes(head, libc::MSG_MORE);
+            }
+            if let Some(taken) = self.splice(spans)? {
+                return Ok(taken);
+            }
+        }
+        let message = self.gather(&[Span::of(head)], spans);
+        // SAFETY: the kernel only reads the spans, and reports one that it cannot.
+        count(unsafe { libc::sendmsg(self.socket.as_raw_fd(), &message, libc::MSG_NOSIGNAL) })
+    }
+
+    fn flush(&mut self) -> io::Result<bool> {
+        if let Some(pipe) = &mut self.pipe {
+            pipe.drain(&self.socket)?;
+        }
+        if let Some(pipe) = self.pipe.take_if(|pipe| pipe.is_empty()) {
+            self.pipes.put(pipe);
+        }
+        Ok(self.pipe.is_none())
+    }
+
+    unsafe fn receive(&mut self, spans: &[Span], spare: Span) -> io::Result<usize> {
+        let socket = self.socket.as_raw_fd();
+        // SAFETY: the caller vouches that the kernel may write to all of these.
+        let result = unsafe {
+            match spans {
+                [] => libc::recv(socket, spare.pointer().cast(), spare.len, 0),
+                _ => libc::recvmsg(socket, &mut self.gather(spans, &[spare]), 0),
+            }
+        };
+        if result == 0 { Err(hung_up()) } else { count(result) }
+    }
+
+    fn tidy(&mut self, idle: bool) {
+        if idle {
+            self.vectors = Vec::new();
+        }
+    }
+
+    fn abort(&mut self) {
+        _ = self.socket.set_linger(Some(Duration::ZERO));
+    }
+}
+
+/// Whether the far kernel has acknowledged all that we could send, or has just sent something.
+pub(super) fn path_works(socket: &Socket) -> bool {
+    // Offsets of 32-bit fields in `struct tcp_info`, which only ever grows. libc lacks the later ones.
+    const UNACKED: usize = 24;
+    const MILLIS_SINCE_ACK: usize = 56;
+    const ROUND_TRIP_MICROS: usize = 68;
+    const UNSENT: usize = 144;
+    const PEER_WINDOW: usize = 228;
+    let (mut info, mut waiting) = ([0u32; 64], 0i32);
+    let mut size = size_of_val(&info) as libc::socklen_t;
+    // SAFETY: the kernel writes at most `size` bytes to `info`, and one `int` to `waiting`.
+    let answered = unsafe {
+        libc::getsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, info.as_mut_ptr().cast(), &mut size)
+            == 0
+            && libc::ioctl(socket.as_raw_fd(), libc::FIONREAD, &mut waiting) == 0
+    };
+    let field = |offset: usize| info[offset / 4];
+    let all_acknowledged = field(UNACKED) == 0 && (field(UNSENT) == 0 || field(PEER_WINDOW) == 0);
+    let acknowledging = field(MILLIS_SINCE_ACK) < (field(ROUND_TRIP_MICROS) / 500).max(15);
+    answered && (waiting > 0 || all_acknowledged || acknowledging)
+}

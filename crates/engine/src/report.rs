@@ -1,0 +1,43 @@
+//! What an engine says about its rails and lanes.
+
+use std::net::IpAddr;
+
+use crate::Transport;
+
+/// One of an engine's rails, used or not.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RailReport {
+    /// Its kind.
+    pub transport: Transport,
+    /// Its interface's name, or `host`.
+    pub name: String,
+    /// Its first address.
+    pub address: Option<IpAddr>,
+    /// Its advertised speed in Mbit/s.
+    pub mbits: Option<u32>,
+    /// Why it is not used, if it is not.
+    pub unused: Option<String>,
+}
+
+/// One pair of a local and a remote rail, used or not.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LaneReport {
+    /// The kind of both rails.
+    pub transport: Transport,
+    /// Our rail's name.
+    pub local: String,
+    /// The peer's rail's name.
+    pub remote: String,
+    /// Live lanes on this pair.
+    pub up: usize,
+    /// Why it is unused or has failed, or how the `host` rail copies.
+    pub note: String,
+    /// Bytes that our transfers have moved over it.
+    pub bytes: u64,
+    /// Lanes dialled.
+    pub dials: u64,
+    /// Live lanes lost.
+    pub failures: u64,
+}

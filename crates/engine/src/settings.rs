@@ -1,0 +1,138 @@
+//! Every setting, and the one place that reads the environment.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::{Allocator, Error, ErrorKind, Result, Transport};
+
+const LOG: &str = "POLYRAIL_LOG";
+
+/// Applies a variable's text to the settings, or says what is wrong with it.
+type Reader = fn(&mut Settings, &str) -> std::result::Result<(), String>;
+
+const VARIABLES: [(&str, Reader); 8] = [
+    ("POLYRAIL_TRANSPORTS", |to, text| {
+        list(text).map(str::parse).collect::<std::result::Result<_, _>>().map(|all| to.transports = all)
+    }),
+    ("POLYRAIL_RAILS", |to, text| {
+        to.rails = list(text).map(str::to_owned).collect();
+        Ok(())
+    }),
+    ("POLYRAIL_TOKEN", |to, text| {
+        to.token = Some(text.to_owned());
+        Ok(())
+    }),
+    ("POLYRAIL_ALLOCATOR", |to, text| text.parse().map(|allocator| to.allocator = allocator)),
+    (LOG, |to, text| {
+        to.log = Some(text.to_owned());
+        Ok(())
+    }),
+    ("POLYRAIL_TIMEOUT", |to, text| {
+        let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+        to.timeout =
+            seconds.filter(|it| !it.is_zero()).ok_or(format!("{text:?} is not a positive number of seconds"))?;
+        Ok(())
+    }),
+    ("POLYRAIL_THREADS", |to, text| {
+        let threads = text.parse().ok().filter(|threads| (1..=256).contains(threads));
+        to.threads = Some(threads.ok_or(format!("{text:?} is not a number from 1 to 256"))?);
+        Ok(())
+    }),
+    ("POLYRAIL_HOST_DIR", |to, text| {
+        to.host_dir = Some(text.into());
+        Ok(())
+    }),
+];
+
+fn list(text: &str) -> impl Iterator<Item = &str> {
+    text.split([',', ' ']).filter(|item| !item.is_empty())
+}
+
+/// How an engine behaves. Each field has an environment variable, `POLYRAIL_` and its name in capitals.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Settings {
+    /// The kinds of rail allowed. Empty: the best that work.
+    pub transports: Vec<Transport>,
+    /// The interfaces, addresses or subnets to use. Empty: all that are usable.
+    pub rails: Vec<String>,
+    /// The cluster's shared secret. It authenticates connections; it does not encrypt them.
+    pub token: Option<String>,
+    /// Where [`Engine::allocate`](crate::Engine::allocate) gets memory.
+    pub allocator: Allocator,
+    /// The filter that [`init_logging`] uses.
+    pub log: Option<String>,
+    /// The deadline of transfers that name none. The variable is in seconds.
+    pub timeout: Duration,
+    /// The most threads that move bytes at once. Default: one for each core, up to four for each rail.
+    pub threads: Option<usize>,
+    /// A folder that containers on one host share, so that they can use the `host` rail across network namespaces.
+    pub host_dir: Option<PathBuf>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            transports: Vec::new(),
+            rails: Vec::new(),
+            token: None,
+            allocator: Allocator::default(),
+            log: None,
+            timeout: Duration::from_secs(30),
+            threads: None,
+            host_dir: None,
+        }
+    }
+}
+
+impl std::fmt::Debug for Settings {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut fields = f.debug_struct("Settings");
+        fields.field("transports", &self.transports).field("rails", &self.rails).field("allocator", &self.allocator);
+        fields.field("timeout", &self.timeout).field("token", &self.token.as_ref().map(|_| "hidden"));
+        fields.finish_non_exhaustive()
+    }
+}
+
+impl Settings {
+    /// The defaults, changed by the `POLYRAIL_` variables. An empty variable counts as unset, and a misspelt one is
+    /// logged with the nearest real name.
+    pub fn from_env() -> Result<Self> {
+        let mut settings = Self::default();
+        for (name, value) in std::env::vars_os() {
+            let Some(name) = name.to_str().filter(|name| name.starts_with("POLYRAIL_")) else { continue };
+            let Some((_, reader)) = VARIABLES.iter().find(|(known, _)| *known == name) else {
+                let nearest =
+                    VARIABLES.iter().map(|(known, _)| *known).min_by_key(|known| strsim::levenshtein(known, name));
+                log::warn!("{name:?} is not a setting; did you mean {}?", nearest.unwrap_or_default());
+                continue;
+            };
+            let applied = match value.to_str().map(str::trim) {
+                Some("") => Ok(()),
+                Some(text) => reader(&mut settings, text),
+                None => Err("it is not UTF-8".to_owned()),
+            };
+            applied.map_err(|why| Error::new(ErrorKind::Invalid, format!("{name}: {why}")))?;
+        }
+        Ok(settings)
+    }
+
+    pub(crate) fn allows(&self, transport: Transport) -> bool {
+        self.transports.is_empty() || self.transports.contains(&transport)
+    }
+}
+
+/// Sends Polyrail's log to standard error, filtered by `POLYRAIL_LOG` (default `warn`).
+/// A program with a logger of its own for the `log` crate need not call this, and keeps that logger if it does.
+pub fn init_logging() {
+    let filter = std::env::var(LOG).ok().filter(|filter| !filter.trim().is_empty());
+    _ = env_logger::Builder::new()
+        .parse_filters(filter.as_deref().unwrap_or("warn"))
+        .format_timestamp_millis()
+        .try_init();
+}
+
+/// Reads a size such as `4096`, `512mb`, `1.5G` or `16 MiB`. Every unit is a power of 1024.
+pub fn parse_size(text: &str) -> Result<u64> {
+    polyrail_proto::size::parse(text).map_err(|why| Error::new(ErrorKind::Invalid, why))
+}

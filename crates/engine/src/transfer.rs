@@ -1,0 +1,156 @@
+//! A transfer under way, and the ways to wait for it.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use polyrail_proto::initiator::{Output, TransferId};
+use polyrail_proto::{RegionId, Time};
+
+use crate::Result;
+use crate::batch::Locals;
+use crate::link::Link;
+use crate::memory::Memory;
+use crate::shared::Shared;
+use crate::sync::{SPIN, Wakers, lock, sleep_until};
+
+/// Where a transfer's outcome is left.
+#[derive(Debug)]
+pub(crate) struct Completion {
+    pub submitted_at: Time,
+    locals: Option<Locals>,
+    ended: OnceLock<(Result<Output>, Time)>,
+    wakers: Mutex<Wakers>,
+}
+
+impl Completion {
+    pub fn new(submitted_at: Time, locals: Option<Locals>) -> Self {
+        Self { submitted_at, locals, ended: OnceLock::new(), wakers: Mutex::default() }
+    }
+
+    pub fn locals(&self) -> impl Iterator<Item = &Arc<Memory>> {
+        self.locals.iter().flat_map(|locals| locals.values())
+    }
+
+    pub fn uses(&self, region: RegionId) -> bool {
+        self.locals.as_ref().is_some_and(|locals| locals.contains_key(&region))
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.ended.get().is_some()
+    }
+
+    pub fn end(&self, result: Result<Output>, now: Time) {
+        _ = self.ended.set((result, now));
+        let wakers = std::mem::take(&mut *lock(&self.wakers));
+        wakers.wake();
+    }
+}
+
+/// A transfer that has been submitted. It can be tested, waited for, awaited and cancelled, from any thread.
+///
+/// Dropping it lets the transfer run on. A clone names the same transfer.
+pub struct Transfer<T = ()> {
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) link: Arc<Link>,
+    pub(crate) id: TransferId,
+    pub(crate) completion: Arc<Completion>,
+    pub(crate) small: bool,
+    pub(crate) value: fn(&Output) -> T,
+}
+
+impl<T> Transfer<T> {
+    /// Makes what progress it can without waiting, and returns the outcome if the transfer has ended.
+    pub fn test(&self) -> Option<Result<T>> {
+        self.outcome().or_else(|| {
+            if !self.link.drive(&self.shared, self.shared.now(), self.id, self.small, false) {
+                std::thread::yield_now();
+            }
+            self.outcome()
+        })
+    }
+
+    /// Waits for the transfer to end, which it does within a quarter of a second of its deadline.
+    pub fn wait(&self) -> Result<T> {
+        loop {
+            if let Some(outcome) = self.wait_for(Duration::MAX) {
+                return outcome;
+            }
+        }
+    }
+
+    /// Waits for at most `timeout`. After `None` the transfer is still running.
+    pub fn wait_for(&self, timeout: Duration) -> Option<Result<T>> {
+        let mut now = self.shared.now();
+        let (give_up, mut progressed_at) = (now.saturating_add(timeout), now);
+        while now < progressed_at + SPIN {
+            if let Some(outcome) = self.outcome() {
+                return Some(outcome);
+            }
+            let progress = self.link.drive(&self.shared, now, self.id, self.small, true);
+            if self.completion.has_ended() || now >= give_up {
+                return self.outcome();
+            } else if !progress {
+                std::thread::yield_now();
+            }
+            now = self.shared.now();
+            progressed_at = if progress { now } else { progressed_at };
+        }
+        sleep_until(Instant::now().checked_add(give_up.saturating_sub(now)), |waker| self.outcome_or_wake(waker))
+    }
+
+    /// Stops the transfer and waits for it to end, which takes at most a quarter of a second.
+    /// It succeeds if it was too far along to stop. Either way, its local memory is quiet afterwards.
+    pub fn cancel(&self) -> Result<T> {
+        self.outcome().unwrap_or_else(|| {
+            self.link.cancel(&self.shared, self.id);
+            self.wait()
+        })
+    }
+
+    /// The time from its submission to its end, or to now.
+    pub fn elapsed(&self) -> Duration {
+        let until = self.completion.ended.get().map_or_else(|| self.shared.now(), |(_, at)| *at);
+        until.saturating_sub(self.completion.submitted_at)
+    }
+
+    fn outcome(&self) -> Option<Result<T>> {
+        if let Err(forked) = self.shared.origin.check() {
+            return Some(Err(forked));
+        }
+        self.completion.ended.get().map(|(result, _)| result.as_ref().map(self.value).map_err(Clone::clone))
+    }
+
+    /// Leaves the transfer to the workers, who will wake `waker` when it ends.
+    fn outcome_or_wake(&self, waker: &Waker) -> Option<Result<T>> {
+        self.outcome().or_else(|| {
+            lock(&self.completion.wakers).add(waker);
+            self.link.release(&self.shared);
+            self.outcome()
+        })
+    }
+}
+
+impl<T> Future for Transfer<T> {
+    type Output = Result<T>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
+        self.outcome_or_wake(context.waker()).map_or(Poll::Pending, Poll::Ready)
+    }
+}
+
+impl<T> Clone for Transfer<T> {
+    fn clone(&self) -> Self {
+        let (shared, link, completion) =
+            (Arc::clone(&self.shared), Arc::clone(&self.link), Arc::clone(&self.completion));
+        Self { shared, link, completion, ..*self }
+    }
+}
+
+impl<T> fmt::Debug for Transfer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Transfer").field("peer", &self.link.name).field("ended", &self.completion.has_ended()).finish()
+    }
+}
