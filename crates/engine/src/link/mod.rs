@@ -12,10 +12,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use polyrail_proto::initiator::{Action, Cause, Initiator, Job, Request, TransferId};
-use polyrail_proto::limits::MAX_ACTIVE_TRANSFERS;
+use polyrail_proto::limits::{MAX_ACTIVE_TRANSFERS, MAX_RAILS};
 use polyrail_proto::pairing::{Failure, Route};
 use polyrail_proto::slice::ALWAYS_COPIED;
-use polyrail_proto::wire::{Card, Reply, WireError};
+use polyrail_proto::wire::{Card, RailInfo, Reply, WireError};
 use polyrail_proto::{LaneId, RegionId, Time};
 pub(crate) use registry::Links;
 
@@ -45,6 +45,8 @@ struct State {
     initiator: Initiator<Arc<Completion>>,
     lanes: BTreeMap<LaneId, Arc<Lane>>,
     card: Arc<Card>,
+    /// Rails that its earlier cards had.
+    withdrawn: Vec<RailInfo>,
     /// Where the peer gave us its card.
     dialled: Option<SocketAddr>,
     /// The lane that callers hold.
@@ -58,8 +60,9 @@ impl Link {
         let initiator = Initiator::new(&shared.roster.topology(&card, dialled), shared.streams, first_lane);
         let (name, incarnation, lanes) = (card.name.clone(), card.incarnation, BTreeMap::new());
         let first_card = Arc::clone(&card);
+        let (withdrawn, tick_at) = (Vec::new(), Time::MAX);
         let state =
-            State { initiator, lanes, card, dialled, claimed: None, tick_at: Time::MAX, warned_of_fallback: false };
+            State { initiator, lanes, card, withdrawn, dialled, claimed: None, tick_at, warned_of_fallback: false };
         let (due, attended_at, handles) = (AtomicU64::new(u64::MAX), AtomicU64::new(0), AtomicUsize::new(0));
         Self { name, incarnation, first_card, state: Mutex::new(state), due, attended_at, handles }
     }
@@ -223,11 +226,12 @@ impl Link {
     /// Takes in a card of the peer if it is newer than ours, and the address where the peer gave it.
     pub fn learn(&self, shared: &Shared, card: Arc<Card>, dialled: Option<SocketAddr>) {
         self.report(shared, |state, _| {
-            let newer = card.incarnation == self.incarnation && card.revision > state.card.revision;
-            if newer || (dialled.is_some() && state.dialled.is_none()) {
-                state.dialled = state.dialled.or(dialled);
-                state.card = if newer { card } else { Arc::clone(&state.card) };
+            if dialled.is_some() && state.dialled.is_none() {
+                state.dialled = dialled;
                 state.update_topology(shared);
+            }
+            if card.incarnation == self.incarnation && card.revision > state.card.revision {
+                state.replace_card(shared, card);
             }
         });
     }
@@ -270,11 +274,34 @@ impl Link {
             state.lanes.remove(&lane);
             state.claimed.take_if(|(claimed, _)| *claimed == lane);
             state.initiator.closed(now, lane, failure);
+            state.recall_withdrawn_rails(shared);
         });
     }
 }
 
 impl State {
+    fn replace_card(&mut self, shared: &Shared, card: Arc<Card>) {
+        self.withdrawn.splice(..0, self.card.rails.iter().cloned());
+        let mut known: Vec<_> = card.rails.iter().map(|rail| rail.name.clone()).collect();
+        self.withdrawn.retain(|rail| {
+            let is_new = known.len() < MAX_RAILS && !known.contains(&rail.name);
+            known.extend(is_new.then(|| rail.name.clone()));
+            is_new
+        });
+        self.card = card;
+        self.update_topology(shared);
+    }
+
+    /// With no lane left, the peer cannot tell us that a rail has come back, so we try them all.
+    /// The next card that it gives us replaces this guess.
+    fn recall_withdrawn_rails(&mut self, shared: &Shared) {
+        if !self.withdrawn.is_empty() && self.initiator.pairs().iter().all(|pair| pair.up == 0) {
+            let rails = self.card.rails.iter().cloned().chain(self.withdrawn.drain(..)).collect();
+            self.card = Arc::new(Card { rails, revision: 0, ..Card::clone(&self.card) });
+            self.update_topology(shared);
+        }
+    }
+
     fn update_topology(&mut self, shared: &Shared) {
         self.initiator.set_topology(&shared.roster.topology(&self.card, self.dialled));
     }

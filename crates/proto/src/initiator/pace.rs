@@ -23,15 +23,16 @@ pub(super) struct Pace {
     busy: f64,
     /// The last delivery, or when the lane last left idleness.
     mark: Time,
-    /// The shortest round trip seen.
+    /// The shortest round trip seen, or a guess until one has been `measured`.
     pub round_trip: Duration,
+    measured: bool,
     in_flight: u64,
 }
 
 impl Pace {
     /// The window then grows by what is delivered, as in a slow start.
     pub fn new(round_trip: Duration) -> Self {
-        Self { delivered: FIRST_WINDOW, busy: QUEUE, mark: Time::ZERO, round_trip, in_flight: 0 }
+        Self { delivered: FIRST_WINDOW, busy: QUEUE, mark: Time::ZERO, round_trip, measured: false, in_flight: 0 }
     }
 
     pub fn sent(&mut self, now: Time, bytes: u64) {
@@ -42,7 +43,8 @@ impl Pace {
     }
 
     pub fn answered(&mut self, now: Time, sent_at: Time, bytes: u64) {
-        self.round_trip = self.round_trip.min(now.saturating_sub(sent_at));
+        let shortest = if std::mem::replace(&mut self.measured, true) { self.round_trip } else { Duration::MAX };
+        self.round_trip = shortest.min(now.saturating_sub(sent_at));
         // With next to nothing in flight, the time taken shows the round trip and not the rate.
         if bytes > 0 && self.in_flight >= MIN_SLICE {
             let took = now.saturating_sub(self.mark).as_secs_f64().min(2.0 * MEMORY);

@@ -31,9 +31,6 @@ impl TcpChannel {
         // Frees the lanes of a peer whose machine vanished. Live lanes are judged far sooner, by their initiator.
         let keepalive = TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
         socket.set_tcp_keepalive(&keepalive.with_retries(6))?;
-        if let Ok(cc) = std::env::var("XCC") {
-            _ = socket.set_tcp_congestion(cc.as_bytes());
-        }
         Ok(Self { socket: share(socket), pipes, pipe: None, vectors: Vec::new() })
     }
 

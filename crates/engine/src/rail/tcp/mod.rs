@@ -46,7 +46,12 @@ struct State {
 }
 
 fn new_socket(address: SocketAddr) -> io::Result<socket2::Socket> {
-    socket2::Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
+    let socket = socket2::Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    // A lane's window already keeps queues short, so BBR would add only the cost of its pacing and its pauses to probe.
+    if socket.tcp_congestion().is_ok_and(|name| name.starts_with(b"bbr")) {
+        _ = socket.set_tcp_congestion(b"cubic").or_else(|_| socket.set_tcp_congestion(b"reno"));
+    }
+    Ok(socket)
 }
 
 fn set_option(socket: &socket2::Socket, level: i32, name: i32, value: i32) {
