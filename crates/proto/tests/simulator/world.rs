@@ -144,7 +144,7 @@ impl World {
         self.heal();
         self.check_rails_rejoin();
         self.finish_transfers();
-        self.checker.excuses = Excuses { incarnation: self.target.incarnation, ..Default::default() };
+        self.drop_excuses();
         (0..3).for_each(|_| self.submit_some());
         self.finish_transfers();
         self.shut_down();
@@ -182,6 +182,15 @@ impl World {
         let pairs = self.engine.peers[self.target.incarnation].initiator.pairs();
         let has_lane = |side: Side, rail| pairs.iter().any(|pair| pair.up > 0 && ends(&pair.route)[side] == rail);
         [INITIATOR, TARGET].iter().all(|&side| (0..self.fabric.rails[side].len()).all(|rail| has_lane(side, rail)))
+    }
+
+    /// From now on everything must succeed. The exception is an idle lane that the target has closed and forgotten
+    /// without the initiator hearing of it: nobody can tell what became of the next message sent there.
+    fn drop_excuses(&mut self) {
+        let mut lanes = self.engine.lanes.iter().enumerate();
+        let half_open = lanes.any(|(link, lane)| lane.is_open && !lane.is_closed && !self.target.holds(link));
+        let ledger_forgot = self.checker.excuses.ledger_forgot && half_open;
+        self.checker.excuses = Excuses { incarnation: self.target.incarnation, ledger_forgot, ..Excuses::default() };
     }
 
     fn shut_down(&mut self) {
