@@ -1,0 +1,75 @@
+//! Getting: locate, read, check the stamps.
+
+use super::batch::{Batch, ROUND_KEYS};
+use super::channel::{Channel, unexpected};
+use super::{Buffers, Context, Found, Get, Read};
+use crate::wire::{Located, Refusal, Request, Response};
+use crate::{Error, Result};
+
+/// A get, and whether the master has counted it as a use.
+type Item<'g, 'a> = (&'g mut Get<'a>, bool);
+type Gets<'c, 'g, 'a> = Batch<'c, Item<'g, 'a>, Found>;
+
+pub fn get_many(context: &Context, channel: &mut Channel, gets: &mut [Get]) -> Vec<Result<Found>> {
+    let obstacle = "the object's holders did not answer, or it was replaced during every read";
+    let items = gets.iter_mut().map(|get| (get, false));
+    Batch::new(context, items, |(get, _)| get.key).run(obstacle, |batch| round(context, channel, batch))
+}
+
+fn round(context: &Context, channel: &mut Channel, batch: &mut Gets) -> Result<()> {
+    let counted = batch.todo.front().is_some_and(|(_, (_, counted))| *counted);
+    let count = batch.todo.iter().take(ROUND_KEYS).take_while(|(_, item)| item.1 == counted).count();
+    let mut round: Vec<_> = batch.todo.drain(..count).map(|(index, (get, _))| (index, (get, true))).collect();
+    let keys = round.iter().map(|(_, (get, _))| get.key.to_owned()).collect();
+    let located = match channel.ask(context, Request::Locate { keys, hit: !counted }, batch.deadline)? {
+        Response::Located(located) if located.len() == round.len() => located,
+        other => return Err(unexpected(other)),
+    };
+    let mut items = round.iter_mut().zip(&located).peekable();
+    while items.peek().is_some() {
+        let (mut buffers, mut reads, mut founds) = (Buffers::new(&context.engine), Vec::new(), Vec::new());
+        while !buffers.is_full()
+            && let Some(((index, (get, _)), located)) = items.next()
+        {
+            let planned = match located {
+                Ok(located) => plan(context, channel, &mut buffers, get, located),
+                Err(Refusal::Missing) => Err(Error::not_found(get.key)),
+                Err(_) => Ok(None),
+            };
+            match planned {
+                Ok(Some((read, found))) => {
+                    reads.push(read);
+                    founds.push((*index, found));
+                }
+                Ok(None) => {}
+                Err(error) => batch.end(*index, Err(error)),
+            }
+        }
+        let outcomes = channel.data.read(context, &mut buffers, &reads, batch.attempt);
+        for ((index, found), outcome) in founds.into_iter().zip(outcomes) {
+            match outcome.map_err(|setback| setback.fatal) {
+                Ok(()) => batch.end(index, Ok(found)),
+                Err(Some(error)) => batch.end(index, Err(error)),
+                Err(None) => {}
+            }
+        }
+    }
+    batch.take_back(round);
+    Ok(())
+}
+
+/// `None`: no replica can be read just now.
+fn plan<'b, 'p>(
+    context: &Context,
+    channel: &Channel,
+    buffers: &mut Buffers<'b>,
+    get: &'b mut Get,
+    located: &'p Located,
+) -> Result<Option<(Read<'p>, Found)>> {
+    let Located { size, version, ref pieces, .. } = *located;
+    let salt = version.sequence ^ context.engine.incarnation();
+    let Some(pieces) = channel.data.sites.choose(context, pieces, 0, size, salt)? else { return Ok(None) };
+    let spans = buffers.add_targets(get.targets(size, version)?)?;
+    let bytes = buffers.spans(&spans).iter().map(|span| span.len as u64).sum();
+    Ok(Some((Read { pieces, spans }, Found { size, bytes, version })))
+}

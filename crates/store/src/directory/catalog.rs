@@ -1,0 +1,349 @@
+//! Objects, their pieces, and the index of keys. Every change to them is made here, with its accounting.
+
+use std::hash::BuildHasher;
+
+use slab::Slab;
+
+use super::eviction::Policy;
+use super::pool::{Hold, Holder, Mount, Needs};
+use super::space::footprint;
+use super::table::Table;
+use super::{HolderId, MountId, NONE, ObjectId, PieceId};
+use crate::object::covers;
+use crate::wire::{self, Command, Record};
+use crate::{Pin, Version};
+
+/// An object in the index, or one on its way there.
+pub struct Object {
+    pub key: Box<str>,
+    pub version: Version,
+    pub size: u64,
+    first: PieceId,
+    /// How many were asked for.
+    pub replicas: u8,
+    pub pin: Pin,
+    pub indexed: bool,
+    /// It is in the index with fewer replicas than were asked for.
+    pub short: bool,
+}
+
+impl Object {
+    pub fn new(key: String, size: u64, replicas: u8, pin: Pin) -> Self {
+        let (key, version) = (key.into(), Version::default());
+        Self { key, version, size, first: NONE, replicas, pin, indexed: false, short: false }
+    }
+
+    pub fn is_evictable(&self) -> bool {
+        self.hold() == Hold::Evictable
+    }
+
+    pub fn hold(&self) -> Hold {
+        match self.pin {
+            _ if !self.indexed => Hold::Passing,
+            Pin::Hard => Hold::Pinned,
+            _ => Hold::Evictable,
+        }
+    }
+
+    /// What a use of it adds to the eviction policy's clock.
+    fn weight(&self) -> u64 {
+        self.size.max(64) * u64::from(self.replicas)
+    }
+}
+
+pub struct Piece {
+    pub offset: u64,
+    pub start: u64,
+    pub len: u64,
+    pub mount: u32,
+    pub slot: u32,
+    /// Zero until its record has been sent.
+    pub stamp: u32,
+    pub object: ObjectId,
+    pub next: PieceId,
+    pub replica: u8,
+    /// Its holder has the record, so it can be read.
+    pub recorded: bool,
+}
+
+#[derive(Default)]
+pub struct Catalog {
+    pub holders: Slab<Holder>,
+    pub mounts: Slab<Mount>,
+    pub objects: Slab<Object>,
+    pub pieces: Slab<Piece>,
+    pub index: Table,
+    pub policy: Policy,
+    pub hasher: foldhash::quality::FixedState,
+    pub key_bytes: usize,
+    /// How many objects are short of replicas.
+    pub short: usize,
+}
+
+impl Catalog {
+    pub fn hash(&self, key: &str) -> u64 {
+        self.hasher.hash_one(key)
+    }
+
+    pub fn find(&self, key: &str) -> Option<ObjectId> {
+        self.index.find(self.hash(key), |id| *self.object(id).key == *key)
+    }
+
+    pub fn object(&self, id: ObjectId) -> &Object {
+        &self.objects[id as usize]
+    }
+
+    pub fn piece(&self, id: PieceId) -> &Piece {
+        &self.pieces[id as usize]
+    }
+
+    /// Whether the index still has that version under that number.
+    pub fn is_current(&self, id: ObjectId, version: Version) -> bool {
+        self.objects.get(id as usize).is_some_and(|object| object.indexed && object.version == version)
+    }
+
+    pub fn mount_of(&self, piece: &Piece) -> &Mount {
+        &self.mounts[piece.mount as usize]
+    }
+
+    pub fn pieces_of(&self, id: ObjectId) -> impl Iterator<Item = (PieceId, &Piece)> {
+        let mut next = self.object(id).first;
+        std::iter::from_fn(move || {
+            let piece = self.pieces.get(next as usize)?;
+            Some((std::mem::replace(&mut next, piece.next), piece))
+        })
+    }
+
+    pub fn holders_of(&self, id: ObjectId, mut wanted: impl FnMut(&Piece) -> bool) -> Vec<HolderId> {
+        let pieces = self.pieces_of(id).filter(|(_, piece)| wanted(piece));
+        let mut holders: Vec<_> = pieces.map(|(_, piece)| self.mount_of(piece).holder).collect();
+        holders.sort_unstable();
+        holders.dedup();
+        holders
+    }
+
+    /// The chosen pieces as peers are told of them.
+    pub fn describe(&self, id: ObjectId, mut wanted: impl FnMut(&Piece) -> bool) -> Vec<wire::Piece> {
+        let pieces = self.pieces_of(id).filter(|(_, piece)| wanted(piece)).map(|(_, piece)| {
+            let Piece { offset, start, len, replica, slot, stamp, mount: site, .. } = *piece;
+            let doubtful = !self.holders[self.mount_of(piece).holder].is_responsive();
+            wire::Piece { site, offset, start, len, replica, slot, stamp, doubtful }
+        });
+        let mut pieces: Vec<_> = pieces.collect();
+        pieces.sort_unstable_by_key(|piece| (piece.replica, piece.start));
+        pieces
+    }
+
+    /// The replicas whose chosen pieces leave no gap.
+    pub fn whole_replicas(&self, id: ObjectId, mut wanted: impl FnMut(PieceId, &Piece) -> bool) -> Vec<u8> {
+        let pieces = self.pieces_of(id).filter(|(id, piece)| wanted(*id, piece));
+        let mut spans: Vec<_> = pieces.map(|(_, piece)| (piece.replica, piece.start, piece.len)).collect();
+        spans.sort_unstable();
+        let is_whole = |spans: &&[(u8, u64, u64)]| covers(spans.iter().map(|it| (it.1, it.2)), 0, self.object(id).size);
+        spans.chunk_by(|a, b| a.0 == b.0).filter(is_whole).map(|spans| spans[0].0).collect()
+    }
+
+    pub fn count_replicas(&self, id: ObjectId) -> usize {
+        if self.is_one_piece(id) { 1 } else { self.whole_replicas(id, |_, _| true).len() }
+    }
+
+    fn is_one_piece(&self, id: ObjectId) -> bool {
+        let object = self.object(id);
+        self.pieces.get(object.first as usize).is_some_and(|piece| piece.next == NONE && piece.len == object.size)
+    }
+
+    pub fn add_object(&mut self, object: Object) -> ObjectId {
+        self.key_bytes += object.key.len();
+        self.objects.insert(object) as ObjectId
+    }
+
+    /// Adds a piece whose space and slot are the caller's to take.
+    pub fn add_piece(&mut self, mut piece: Piece) -> PieceId {
+        let object = &mut self.objects[piece.object as usize];
+        let mount = &mut self.mounts[piece.mount as usize];
+        mount.held[object.hold() as usize] += footprint(mount.state.len, piece.offset, piece.len);
+        piece.next = object.first;
+        object.first = self.pieces.insert(piece) as PieceId;
+        object.first
+    }
+
+    /// Takes `len` bytes of one hole for part of an object.
+    pub fn allocate(&mut self, object: ObjectId, replica: u8, start: u64, len: u64, mount: MountId) -> Option<()> {
+        let offset = self.mounts[mount].space.take(len)?;
+        let holder = &mut self.holders[self.mounts[mount].holder];
+        let (slot, mount) = (holder.take_slot(self.pieces.vacant_key() as PieceId), mount as u32);
+        self.add_piece(Piece {
+            offset,
+            start,
+            len,
+            mount,
+            slot,
+            stamp: 0,
+            object,
+            next: NONE,
+            replica,
+            recorded: false,
+        });
+        Some(())
+    }
+
+    /// Hands the pieces of `from` to `to`.
+    pub fn adopt_pieces(&mut self, from: ObjectId, to: ObjectId) {
+        self.change_hold(from, self.object(from).hold(), self.object(to).hold());
+        while let Some(piece) = self.pieces.get_mut(self.objects[from as usize].first as usize) {
+            let id = std::mem::replace(&mut self.objects[from as usize].first, piece.next);
+            (piece.object, piece.next) = (to, std::mem::replace(&mut self.objects[to as usize].first, id));
+        }
+    }
+
+    /// Sends the records that have not been sent.
+    pub fn record(&mut self, id: ObjectId, needs: &mut Needs) {
+        let object = &self.objects[id as usize];
+        let mut next = object.first;
+        while let Some(piece) = self.pieces.get_mut(next as usize) {
+            next = piece.next;
+            if piece.stamp == 0 {
+                let mount = &self.mounts[piece.mount as usize];
+                let holder = &mut self.holders[mount.holder];
+                piece.stamp = holder.next_stamp();
+                let Piece { slot, stamp, replica, start, len, offset, .. } = *piece;
+                let Object { version, size, replicas, pin, .. } = *object;
+                let (key, on) = (object.key.to_string(), mount.state.id);
+                let record =
+                    Record { slot, stamp, key, version, size, replicas, pin, replica, start, len, mount: on, offset };
+                needs.add(mount.holder, holder.issue(Command::Record(record)));
+            }
+        }
+    }
+
+    /// Frees the chosen pieces. Their space can be given out at once, but not written before its holder's barrier.
+    pub fn release(&mut self, id: ObjectId, mut chosen: impl FnMut(PieceId, &Piece) -> bool) {
+        let hash = self.hash(&self.object(id).key);
+        self.detach(id, &mut chosen, |holder, mount, piece| {
+            mount.space.give_back(piece.offset, piece.len);
+            if piece.stamp != 0 {
+                holder.drop_record(piece.slot, hash);
+            }
+        });
+    }
+
+    /// Takes out the chosen pieces, and leaves their space and their records to `then`.
+    pub fn detach(
+        &mut self,
+        id: ObjectId,
+        mut chosen: impl FnMut(PieceId, &Piece) -> bool,
+        mut then: impl FnMut(&mut Holder, &mut Mount, &Piece),
+    ) {
+        let object = &mut self.objects[id as usize];
+        let (mut before, mut at) = (NONE, object.first);
+        while let Some(piece) = self.pieces.get(at as usize) {
+            if !chosen(at, piece) {
+                (before, at) = (at, piece.next);
+                continue;
+            }
+            let piece = self.pieces.remove(at as usize);
+            at = piece.next;
+            *self.pieces.get_mut(before as usize).map_or(&mut object.first, |before| &mut before.next) = at;
+            let mount = &mut self.mounts[piece.mount as usize];
+            mount.held[object.hold() as usize] -= footprint(mount.state.len, piece.offset, piece.len);
+            let holder = &mut self.holders[mount.holder];
+            holder.slots[piece.slot as usize] = NONE;
+            holder.free_slots.push(piece.slot);
+            then(holder, mount, &piece);
+        }
+    }
+
+    /// Frees the replicas that have a gap, and returns how many others there are.
+    pub fn prune(&mut self, id: ObjectId) -> usize {
+        let mut count = 1;
+        if !self.is_one_piece(id) {
+            let whole = self.whole_replicas(id, |_, _| true);
+            self.release(id, |_, piece| !whole.contains(&piece.replica));
+            count = whole.len();
+        }
+        self.set_short(id, self.object(id).indexed && count < usize::from(self.object(id).replicas));
+        count
+    }
+
+    /// Frees an object, in the index or not.
+    pub fn discard(&mut self, id: ObjectId) {
+        if self.object(id).indexed {
+            self.unindex(id);
+        }
+        self.release(id, |_, _| true);
+        self.key_bytes -= self.objects.remove(id as usize).key.len();
+    }
+
+    /// Makes an object the value of its key, which must have none.
+    pub fn enter(&mut self, id: ObjectId) {
+        let hash = self.hash(&self.object(id).key);
+        let object = &mut self.objects[id as usize];
+        object.indexed = true;
+        self.index.insert(hash, id);
+        if object.pin != Pin::Hard {
+            self.policy.insert(id, hash, object.weight(), object.pin == Pin::Soft);
+        }
+        self.change_hold(id, Hold::Passing, self.object(id).hold());
+    }
+
+    pub fn unindex(&mut self, id: ObjectId) {
+        self.change_hold(id, self.object(id).hold(), Hold::Passing);
+        self.set_short(id, false);
+        self.index.remove(self.hash(&self.object(id).key), id);
+        if self.object(id).pin != Pin::Hard {
+            self.policy.remove(id);
+        }
+        self.objects[id as usize].indexed = false;
+    }
+
+    /// Discards an object whose key may well return.
+    pub fn displace(&mut self, id: ObjectId) {
+        if self.object(id).pin != Pin::Hard {
+            self.policy.remember(id, self.hash(&self.object(id).key));
+        }
+        self.discard(id);
+    }
+
+    /// Tells the eviction policy of a use, or only of one that is to come.
+    pub fn touch(&mut self, id: ObjectId, hit: bool) {
+        match &self.objects[id as usize] {
+            object if object.pin == Pin::Hard => {}
+            object if hit => self.policy.hit(id, object.weight()),
+            _ => self.policy.refresh(id),
+        }
+    }
+
+    /// Adds what it takes for no holder to have an earlier value of the key.
+    pub fn await_drops(&self, hash: u64, needs: &mut Needs) {
+        for (id, holder) in &self.holders {
+            if let Some(applied) = holder.dying.get(&hash) {
+                needs.add(id, *applied);
+            }
+        }
+    }
+
+    /// Has the holders revoke the windows through which a reservation might still be written.
+    pub fn fence(&mut self, reservations: impl IntoIterator<Item = ObjectId>) {
+        let pieces = reservations.into_iter().flat_map(|id| self.pieces_of(id));
+        let mounts: std::collections::BTreeSet<_> = pieces.map(|(_, piece)| piece.mount as usize).collect();
+        for mount in mounts.into_iter().map(|mount| &self.mounts[mount]) {
+            self.holders[mount.holder].fence(mount.state.id);
+        }
+    }
+
+    fn set_short(&mut self, id: ObjectId, short: bool) {
+        let was = std::mem::replace(&mut self.objects[id as usize].short, short);
+        self.short = self.short + usize::from(short) - usize::from(was);
+    }
+
+    fn change_hold(&mut self, id: ObjectId, from: Hold, to: Hold) {
+        let mut next = self.object(id).first;
+        while let Some(piece) = self.pieces.get(next as usize) {
+            let mount = &mut self.mounts[piece.mount as usize];
+            let bytes = footprint(mount.state.len, piece.offset, piece.len);
+            mount.held[from as usize] -= bytes;
+            mount.held[to as usize] += bytes;
+            next = piece.next;
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Reporting on the directory, and checking it.
+
+use super::catalog::{Object, Piece};
+use super::pool::{Hold, Standing};
+use super::space::{Space, footprint};
+use super::{Directory, ObjectId};
+use crate::{HolderStatus, MountStatus, Status};
+
+/// What the allocator adds to each key, on average.
+const ALLOCATION: usize = 16;
+/// Two entries of B-trees that are two thirds full.
+const HOLE: usize = 48;
+
+impl Directory {
+    /// The pool as it is now.
+    pub fn status(&self) -> Status {
+        let catalog = &self.catalog;
+        let holders = catalog.holders.iter().map(|(_, holder)| {
+            let mounts = holder.mounts.iter().map(|mount| &catalog.mounts[*mount]).map(|mount| MountStatus {
+                id: mount.state.id,
+                len: mount.state.len,
+                used: mount.used(),
+                draining: mount.state.draining,
+            });
+            let (name, host) = (holder.name.clone(), holder.host.clone());
+            HolderStatus { name, host, responsive: holder.is_responsive(), mounts: mounts.collect() }
+        });
+        let mut holders: Vec<_> = holders.collect();
+        holders.sort_by(|a, b| a.name.cmp(&b.name));
+        let mounts = || catalog.mounts.iter().map(|(_, mount)| mount);
+        let index_bytes = catalog.objects.len() * (size_of::<Object>() + ALLOCATION)
+            + catalog.pieces.len() * (size_of::<Piece>() + size_of::<u32>())
+            + mounts().map(|mount| mount.space.holes() * HOLE).sum::<usize>()
+            + (catalog.key_bytes + catalog.index.bytes() + catalog.policy.bytes());
+        Status {
+            epoch: self.epoch,
+            recovering: self.recovering,
+            objects: catalog.index.len() as u64,
+            capacity: catalog.policy.capacity,
+            used: mounts().map(|mount| mount.used()).sum(),
+            reserved: mounts().map(|mount| mount.bytes(Hold::Passing)).sum(),
+            pinned: mounts().map(|mount| mount.bytes(Hold::Pinned)).sum(),
+            pieces: catalog.pieces.len() as u64,
+            under_replicated: catalog.short as u64,
+            connections: (self.clients.len() + self.holder_conns.len()) as u64,
+            index_bytes: index_bytes as u64,
+            holders,
+            ..self.counters.clone()
+        }
+    }
+
+    /// Counts a connection that never got as far as the directory.
+    pub fn count_refusal(&mut self) {
+        self.counters.refused_connections += 1;
+    }
+
+    /// Panics if any of the accounts differs from a recount.
+    pub fn check(&self) {
+        let catalog = &self.catalog;
+        for (on, mount) in &catalog.mounts {
+            let (holder, mut held, mut extents) = (&catalog.holders[mount.holder], [0; 3], Vec::new());
+            for (id, piece) in catalog.pieces.iter().filter(|(_, piece)| piece.mount as usize == on) {
+                assert_eq!(holder.slots[piece.slot as usize] as usize, id, "a piece is not in its slot");
+                held[catalog.object(piece.object).hold() as usize] +=
+                    footprint(mount.state.len, piece.offset, piece.len);
+                extents.push((piece.offset, piece.len));
+            }
+            assert_eq!(mount.held, held, "a mount's bytes are miscounted");
+            let space = Space::around(mount.state.len, extents).expect("pieces overlap");
+            assert!(holder.standing != Standing::Serving || space == mount.space, "a mount's holes are wrong");
+        }
+        let (mut pieces, mut indexed, mut evictable, mut short) = (0, 0, 0, 0);
+        for (id, object) in catalog.objects.iter().map(|(id, object)| (id as ObjectId, object)) {
+            pieces += catalog.pieces_of(id).inspect(|(_, piece)| assert_eq!(piece.object, id)).count();
+            (evictable, short) = (evictable + usize::from(object.is_evictable()), short + usize::from(object.short));
+            if object.indexed {
+                indexed += 1;
+                assert_eq!(catalog.find(&object.key), Some(id), "an object is not under its key");
+                let replicas = catalog.count_replicas(id);
+                assert!(replicas > 0, "an object in the index has a gap");
+                assert!(
+                    self.recovering || object.short == (replicas < object.replicas.into()),
+                    "a lost replica is unnoticed"
+                );
+            }
+        }
+        let counted = (catalog.pieces.len(), catalog.index.len(), catalog.policy.victims().count(), catalog.short);
+        assert_eq!((pieces, indexed, evictable, short), counted, "objects or pieces are miscounted");
+        assert_eq!(catalog.holders.iter().map(|(_, holder)| holder.pieces().count()).sum::<usize>(), pieces);
+    }
+}

@@ -1,0 +1,185 @@
+//! Choosing where a replica goes, and making room for it.
+
+use std::cmp::Reverse;
+
+use super::pool::{Hold, Mount};
+use super::space::CRUMB;
+use super::{Directory, HolderId, MountId, NONE, ObjectId};
+use crate::wire::{Placement, Refusal};
+
+/// How far down the order of eviction to look for an object that lies where room is needed.
+const SEARCH: usize = 256;
+
+/// The holders that a request may use, each with its rank by name and whether it is on another host.
+pub struct Choices(Vec<(HolderId, usize, bool)>);
+
+/// Part of one replica, and how hard to try.
+#[derive(Clone, Copy)]
+pub struct Wish<'a> {
+    /// The reservation that gets the pieces.
+    pub object: ObjectId,
+    pub replica: u8,
+    pub start: u64,
+    pub len: u64,
+    /// The holders of its other replicas.
+    pub apart_from: &'a [HolderId],
+    /// Spreading it over holders would leave fewer for the other replicas.
+    pub replicated: bool,
+    pub may_evict: bool,
+    /// An object not to evict.
+    pub spare: ObjectId,
+    /// It is worth waiting for a silent holder.
+    pub essential: bool,
+}
+
+/// What one holder has to offer.
+#[derive(Clone, Copy, Default)]
+struct Room {
+    largest: u64,
+    usable: u64,
+    free: u64,
+    evictable: u64,
+}
+
+impl Directory {
+    pub(super) fn choices(&self, placement: &Placement) -> Choices {
+        let allowed = self.catalog.holders.iter().filter(|(_, holder)| !placement.avoid.contains(&holder.name));
+        let ranked = allowed.map(|(id, holder)| {
+            let named = placement.prefer.iter().position(|name| *name == holder.name);
+            (id, named.unwrap_or(usize::MAX), holder.host != placement.host)
+        });
+        Choices(ranked.collect())
+    }
+
+    /// Finds room, in one piece if it can and on one holder if that costs little. It evicts nothing in vain.
+    pub(super) fn place(&mut self, choices: &Choices, wish: Wish) -> Result<(), Refusal> {
+        let len = wish.len.max(1);
+        loop {
+            // Holders keep a little in hand in a full pool, or every large object would be spread over all of them.
+            let slack = if self.is_full && wish.may_evict { self.catalog.policy.capacity / 64 } else { 0 };
+            let slack = slack.min(len.saturating_mul(choices.0.len() as u64));
+            let (mut best, mut free, mut evictable, mut one_could) = (None, 0, 0, false);
+            for (id, named, remote) in self.eligible(choices, wish) {
+                let room = self.room(id);
+                (free, evictable) = (free + room.free, evictable + room.evictable);
+                one_could |= wish.may_evict && room.free + room.evictable >= len;
+                if room.largest >= len || room.usable >= len.max(CRUMB) || room.free.saturating_sub(slack) >= len {
+                    let host = &self.catalog.holders[id].host;
+                    let crowded = wish.apart_from.iter().any(|other| self.catalog.holders[*other].host == *host);
+                    let rank = (named, crowded, remote, Reverse(room.free), id);
+                    best = Some(best.map_or(rank, |best| rank.min(best)));
+                }
+            }
+            if let Some((.., holder)) = best {
+                return self.carve(&[holder], wish);
+            } else if free + if wish.may_evict { evictable } else { 0 } < len {
+                return Err(self.shortage(choices, wish));
+            }
+            let spreads = free >= len && (!one_could || (!wish.replicated && free - len >= slack));
+            match if spreads { None } else { self.victim(choices, wish) } {
+                Some(victim) => self.evict(victim),
+                None if free < len => return Err(Refusal::Again),
+                None => {
+                    let holders: Vec<_> = self.eligible(choices, wish).map(|(id, ..)| id).collect();
+                    return self.carve(&holders, wish);
+                }
+            }
+        }
+    }
+
+    pub(super) fn evict(&mut self, id: ObjectId) {
+        self.counters.evictions += 1;
+        self.counters.evicted_bytes += self.catalog.object(id).size;
+        self.is_full = true;
+        self.catalog.displace(id);
+    }
+
+    fn eligible(&self, choices: &Choices, wish: Wish) -> impl Iterator<Item = (HolderId, usize, bool)> {
+        let is_eligible =
+            move |id: &HolderId| self.catalog.holders[*id].takes_pieces() && !wish.apart_from.contains(id);
+        choices.0.iter().copied().filter(move |(id, ..)| is_eligible(id))
+    }
+
+    fn open_mounts(&self, holder: HolderId) -> impl Iterator<Item = (MountId, &Mount)> {
+        let mounts = self.catalog.holders[holder].mounts.iter().map(|id| (*id, &self.catalog.mounts[*id]));
+        mounts.filter(|(_, mount)| !mount.state.draining)
+    }
+
+    fn room(&self, holder: HolderId) -> Room {
+        let room = self.open_mounts(holder).fold(Room::default(), |room, (_, mount)| Room {
+            largest: room.largest.max(mount.space.largest()),
+            usable: room.usable + mount.space.usable(),
+            free: room.free + mount.space.free(),
+            evictable: room.evictable + mount.bytes(Hold::Evictable),
+        });
+        if self.catalog.holders[holder].has_slots() {
+            room
+        } else {
+            Room { evictable: room.evictable, ..Room::default() }
+        }
+    }
+
+    /// Takes the largest holes until the rest fits in one. After an error the caller discards the reservation.
+    fn carve(&mut self, holders: &[HolderId], wish: Wish) -> Result<(), Refusal> {
+        let (mut start, end) = (wish.start, wish.start + wish.len);
+        loop {
+            let holders = holders.iter().filter(|holder| self.catalog.holders[**holder].has_slots());
+            let offers = holders.flat_map(|holder| self.open_mounts(*holder));
+            let offers = offers.map(|(id, mount)| (mount.space.largest().min((end - start).max(1)), Reverse(id)));
+            let (len, Reverse(mount)) = offers.max().filter(|(len, _)| *len > 0).ok_or(Refusal::Again)?;
+            let len = len.min(end - start);
+            self.catalog.allocate(wish.object, wish.replica, start, len, mount).ok_or(Refusal::Again)?;
+            start += len;
+            if start == end {
+                return Ok(());
+            }
+        }
+    }
+
+    fn victim(&mut self, choices: &Choices, wish: Wish) -> Option<ObjectId> {
+        let catalog = &self.catalog;
+        let helps = |mount: &Mount| {
+            !mount.state.draining && self.eligible(choices, wish).any(|(holder, ..)| holder == mount.holder)
+        };
+        let lies_there = |id: &ObjectId| catalog.pieces_of(*id).any(|(_, piece)| helps(catalog.mount_of(piece)));
+        let found = catalog.policy.victims().take(SEARCH).filter(|id| *id != wish.spare).find(lies_there);
+        found.or_else(|| {
+            let holders = self.eligible(choices, wish).map(|(holder, ..)| (self.room(holder).evictable, holder));
+            let (_, holder) = holders.max()?;
+            self.sample_victim(holder, wish.spare)
+        })
+    }
+
+    /// The best victim among a holder's next few, for when all that is due lies elsewhere.
+    fn sample_victim(&mut self, id: HolderId, spare: ObjectId) -> Option<ObjectId> {
+        let (catalog, holder) = (&self.catalog, &self.catalog.holders[id]);
+        let mut hand = holder.hand;
+        let slots = (0..holder.slots.len()).map(|_| {
+            hand = (hand + 1) % holder.slots.len();
+            holder.slots[hand]
+        });
+        let pieces = slots.filter(|piece| *piece != NONE).map(|piece| catalog.piece(piece));
+        let objects = pieces.filter(|piece| !catalog.mount_of(piece).state.draining).map(|piece| piece.object);
+        let evictable = objects.filter(|id| *id != spare && catalog.object(*id).is_evictable());
+        let victim = evictable.take(32).min_by_key(|id| catalog.policy.rank(*id));
+        self.catalog.holders[id].hand = hand;
+        victim
+    }
+
+    fn shortage(&self, choices: &Choices, wish: Wish) -> Refusal {
+        let counts = |id: &HolderId| {
+            !wish.apart_from.contains(id) && (wish.essential || self.catalog.holders[*id].takes_pieces())
+        };
+        let (mut capacity, mut stuck) = (0, 0);
+        for (_, mount) in choices.0.iter().map(|choice| choice.0).filter(counts).flat_map(|id| self.open_mounts(id)) {
+            capacity += mount.state.len;
+            stuck += mount.bytes(Hold::Pinned) + if wish.may_evict { 0 } else { mount.bytes(Hold::Evictable) };
+        }
+        match wish.len.max(1) {
+            len if len <= capacity - stuck => Refusal::Again,
+            _ if choices.0.len() < self.catalog.holders.len() => Refusal::Avoided,
+            len if len <= capacity => Refusal::Pinned { unpinned: capacity - stuck },
+            _ => Refusal::TooLarge { capacity },
+        }
+    }
+}

@@ -1,0 +1,263 @@
+//! Clients' requests, and the answers that wait for holders.
+
+use regex_lite::Regex;
+
+use super::catalog::Object;
+use super::commit::Step;
+use super::placement::{Choices, Wish};
+use super::pool::Needs;
+use super::{Conn, Directory, NONE, ObjectId};
+use crate::Listed;
+use crate::limits::{MAX_KEY_BYTES, MAX_REPLICAS};
+use crate::wire::{Cursor, Located, Placement, Refusal, Request, Reserved, Response};
+
+/// How many objects a scan looks at before other requests get a turn.
+const PAGE: usize = 4096;
+
+/// Once an answer has this many pieces, its other keys must be asked for again.
+const MOST_PIECES: usize = 1 << 18;
+
+pub struct Pending {
+    pub conn: Conn,
+    pub needs: Needs,
+    work: Work,
+}
+
+enum Work {
+    /// It waits for the holders' reports.
+    Parked(Request),
+    Reserving(Vec<Result<(u64, ObjectId), Refusal>>),
+    Committing(Vec<Step>),
+    Ready(Response),
+}
+
+impl Directory {
+    pub(super) fn begin(&mut self, conn: Conn, request: Request) {
+        let mut needs = Needs::default();
+        match self.start(conn, request, &mut needs) {
+            Work::Ready(response) if needs.0.is_empty() => self.answer(conn, response),
+            work => self.pending.push_back(Pending { conn, needs, work }),
+        }
+    }
+
+    /// Moves each waiting request on as far as it can go.
+    pub(super) fn advance_requests(&mut self) {
+        let mut again = true;
+        while std::mem::take(&mut again) {
+            for _ in 0..self.pending.len() {
+                let Some(Pending { conn, mut needs, mut work }) = self.pending.pop_front() else { break };
+                let is_wanted = self.clients.contains_key(&conn);
+                if needs.are_met(&self.catalog.holders) {
+                    work = match work {
+                        Work::Parked(_) | Work::Reserving(_) if !is_wanted => continue,
+                        Work::Parked(request) if !self.recovering => {
+                            again = true;
+                            self.start(conn, request, &mut needs)
+                        }
+                        Work::Parked(request) => Work::Parked(request),
+                        Work::Reserving(reserved) => {
+                            self.answer(conn, self.describe_reservations(reserved));
+                            continue;
+                        }
+                        Work::Committing(mut steps) => {
+                            again |= self.advance_commit(&mut steps, is_wanted, &mut needs);
+                            match steps.iter().map(Step::outcome).collect() {
+                                Some(outcomes) => {
+                                    again = true;
+                                    Work::Ready(Response::Done(outcomes))
+                                }
+                                None => Work::Committing(steps),
+                            }
+                        }
+                        Work::Ready(response) => {
+                            self.answer(conn, response);
+                            continue;
+                        }
+                    };
+                }
+                self.pending.push_back(Pending { conn, needs, work });
+            }
+        }
+    }
+
+    /// Answers the parked requests that the latest report has made all hits.
+    pub(super) fn retry_parked(&mut self) {
+        for _ in 0..self.pending.len() {
+            match self.pending.pop_front() {
+                Some(Pending { conn, work: Work::Parked(request), .. }) => self.begin(conn, request),
+                other => self.pending.extend(other),
+            }
+        }
+    }
+
+    fn start(&mut self, conn: Conn, request: Request, needs: &mut Needs) -> Work {
+        if self.recovering && !self.can_serve_early(&request) {
+            return Work::Parked(request);
+        }
+        Work::Ready(match request {
+            Request::Sizes { keys, refresh } => Response::Sizes(self.sizes(&keys, refresh)),
+            Request::Locate { keys, hit } => Response::Located(self.locate(&keys, hit)),
+            Request::Reserve { objects, placement } => match objection(&objects, &placement) {
+                Some(why) => Response::Invalid(why),
+                None => return Work::Reserving(self.reserve(conn, objects, &placement, needs)),
+            },
+            Request::Commit(tickets) => return Work::Committing(self.begin_commit(conn, &tickets)),
+            Request::Remove(keys) => Response::Done(keys.iter().map(|key| self.remove(key, needs)).collect()),
+            Request::Scan { pattern, from, remove } => match Regex::new(&pattern) {
+                Ok(pattern) => self.scan(&pattern, from, remove, needs),
+                Err(error) => Response::Invalid(format!("{pattern:?} is not a regular expression: {error}")),
+            },
+            Request::Status => Response::Status(Box::new(self.status())),
+        })
+    }
+
+    fn can_serve_early(&self, request: &Request) -> bool {
+        match request {
+            Request::Sizes { keys, .. } | Request::Locate { keys, .. } => {
+                keys.iter().all(|key| self.catalog.find(key).is_some())
+            }
+            request => matches!(request, Request::Status),
+        }
+    }
+
+    fn sizes(&mut self, keys: &[String], refresh: bool) -> Vec<Option<u64>> {
+        let found: Vec<_> = keys.iter().map(|key| self.catalog.find(key)).collect();
+        if refresh {
+            self.touch_all(&found, false);
+        }
+        found.into_iter().map(|id| Some(self.catalog.object(id?).size)).collect()
+    }
+
+    /// Last to first, because the later keys of a batch are often of no use without the earlier, and so should go first.
+    fn touch_all(&mut self, found: &[Option<ObjectId>], hit: bool) {
+        found.iter().rev().flatten().for_each(|id| self.catalog.touch(*id, hit));
+    }
+
+    fn locate(&mut self, keys: &[String], hit: bool) -> Vec<Result<Located, Refusal>> {
+        let found: Vec<_> = keys.iter().map(|key| self.catalog.find(key)).collect();
+        if hit {
+            self.touch_all(&found, true);
+            let hits = found.iter().flatten().count();
+            self.counters.hits += hits as u64;
+            self.counters.misses += (found.len() - hits) as u64;
+        }
+        let mut count = 0;
+        let located = found.into_iter().map(|id| {
+            let id = id.ok_or(Refusal::Missing)?;
+            if count >= MOST_PIECES {
+                return Err(Refusal::Again);
+            }
+            let Object { version, size, pin, .. } = *self.catalog.object(id);
+            let pieces = self.catalog.describe(id, |piece| piece.recorded);
+            count += pieces.len();
+            Ok(Located { version, size, pin, pieces })
+        });
+        located.collect()
+    }
+
+    fn reserve(
+        &mut self,
+        conn: Conn,
+        objects: Vec<(String, u64)>,
+        placement: &Placement,
+        needs: &mut Needs,
+    ) -> Vec<Result<(u64, ObjectId), Refusal>> {
+        // First, so that making room for the new does not evict what is already there.
+        let existing: Vec<_> = objects.iter().map(|(key, _)| self.catalog.find(key)).collect();
+        self.touch_all(&existing, !placement.replace);
+        let (choices, pieces_before) = (self.choices(placement), self.catalog.pieces.len());
+        let mut reserved = Vec::with_capacity(objects.len());
+        for ((key, size), existing) in objects.into_iter().zip(existing) {
+            reserved.push(match existing {
+                Some(_) if !placement.replace => Err(Refusal::Exists),
+                _ if self.catalog.pieces.len() >= pieces_before + MOST_PIECES => Err(Refusal::Again),
+                _ => self.reserve_one(Object::new(key, size, placement.replicas, placement.pin), &choices),
+            });
+        }
+        for (_, piece) in reserved.iter().flatten().flat_map(|id| self.catalog.pieces_of(*id)) {
+            let holder = self.catalog.mount_of(piece).holder;
+            needs.add(holder, self.catalog.holders[holder].barrier);
+        }
+        let session = self.clients.entry(conn).or_default();
+        let mut issue_ticket = |id| {
+            session.last_ticket += 1;
+            session.reservations.insert(session.last_ticket, (id, placement.replace));
+            (session.last_ticket, id)
+        };
+        reserved.into_iter().map(|id| id.map(&mut issue_ticket)).collect()
+    }
+
+    fn reserve_one(&mut self, object: Object, choices: &Choices) -> Result<ObjectId, Refusal> {
+        let (len, replicas) = (object.size, object.replicas);
+        let id = self.catalog.add_object(object);
+        let mut place_all = || {
+            for replica in 0..replicas {
+                let apart_from = &self.catalog.holders_of(id, |_| true);
+                let (replicated, essential) = (replicas > 1, replica == 0);
+                let (object, start, may_evict, spare) = (id, 0, true, NONE);
+                let wish = Wish { object, replica, start, len, apart_from, replicated, may_evict, spare, essential };
+                match self.place(choices, wish) {
+                    Ok(()) => {}
+                    Err(refusal) if essential || refusal == Refusal::Again => return Err(refusal),
+                    Err(_) => break,
+                }
+            }
+            while self.catalog.objects.len() > self.config.max_objects {
+                let victim = self.catalog.policy.victims().next();
+                let others_pass = self.catalog.objects.len() > self.catalog.index.len() + 1;
+                self.evict(victim.ok_or(if others_pass { Refusal::Again } else { Refusal::Pinned { unpinned: 0 } })?);
+            }
+            Ok(id)
+        };
+        place_all().inspect_err(|_| self.catalog.discard(id))
+    }
+
+    fn describe_reservations(&self, reserved: Vec<Result<(u64, ObjectId), Refusal>>) -> Response {
+        let describe = |(ticket, id)| Reserved { ticket, pieces: self.catalog.describe(id, |_| true) };
+        Response::Reserved(reserved.into_iter().map(|reserved| reserved.map(describe)).collect())
+    }
+
+    fn remove(&mut self, key: &str, needs: &mut Needs) -> Result<(), Refusal> {
+        let found = self.catalog.find(key);
+        if let Some(id) = found {
+            self.catalog.discard(id);
+            self.is_full = false;
+        }
+        // Also after a miss: a value that was evicted a moment ago could otherwise return with the next master.
+        self.catalog.await_drops(self.catalog.hash(key), needs);
+        found.map(|_| ()).ok_or(Refusal::Missing)
+    }
+
+    fn scan(&mut self, pattern: &Regex, from: Option<Cursor>, remove: bool, needs: &mut Needs) -> Response {
+        let first = from.filter(|cursor| cursor.epoch == self.epoch).map_or(0, |cursor| cursor.next as usize);
+        let end = self.catalog.objects.capacity().min(first + PAGE);
+        let (mut listed, mut removed) = (Vec::new(), 0);
+        for id in first..end {
+            let Some(object) = self.catalog.objects.get(id).filter(|object| object.indexed) else { continue };
+            if !pattern.as_str().is_empty() && !pattern.is_match(&object.key) {
+                continue;
+            } else if remove {
+                self.catalog.discard(id as ObjectId);
+                (removed, self.is_full) = (removed + 1, false);
+            } else {
+                let replicas = self.catalog.count_replicas(id as ObjectId);
+                listed.push(Listed { key: object.key.to_string(), size: object.size, replicas, pin: object.pin });
+            }
+        }
+        if remove {
+            self.catalog.holders.iter().for_each(|(id, holder)| needs.add(id, holder.barrier));
+        }
+        let next = (end < self.catalog.objects.capacity()).then_some(Cursor { epoch: self.epoch, next: end as u32 });
+        Response::Page { listed, removed, next }
+    }
+}
+
+fn objection(objects: &[(String, u64)], placement: &Placement) -> Option<String> {
+    if objects.iter().any(|(key, _)| key.len() > MAX_KEY_BYTES) {
+        Some(format!("a key is longer than {MAX_KEY_BYTES} bytes"))
+    } else if !(1..=MAX_REPLICAS).contains(&placement.replicas.into()) {
+        Some(format!("an object has from 1 to {MAX_REPLICAS} replicas"))
+    } else {
+        None
+    }
+}

@@ -1,0 +1,96 @@
+//! Clients' connections, and what ends with them.
+
+use std::time::Duration;
+
+use super::{Conn, Directory, Map, ObjectId, Set};
+use crate::wire::{FromMaster, Piece, Response, Site, ToMaster};
+
+#[derive(Default)]
+pub struct Session {
+    channel: u64,
+    /// It has asked and not been answered.
+    asking: bool,
+    silence: Duration,
+    /// Each reservation by its ticket, and whether it is to replace.
+    pub reservations: Map<u64, (ObjectId, bool)>,
+    pub last_ticket: u64,
+    /// The sites that it has been told of, and as of which layout.
+    told: Set<u32>,
+    layout: u64,
+}
+
+impl Directory {
+    pub(super) fn open(&mut self, conn: Conn, channel: u64) {
+        if let Some(&earlier) = self.channels.get(&channel) {
+            self.close(earlier);
+        }
+        self.channels.insert(channel, conn);
+        self.clients.insert(conn, Session { channel, ..Session::default() });
+        self.send(conn, FromMaster::Opened { renew: self.config.writer_timeout / 5 });
+    }
+
+    /// Returns whether the message was in place.
+    pub(super) fn hear_client(&mut self, conn: Conn, message: ToMaster) -> bool {
+        let Some(session) = self.clients.get_mut(&conn) else { return false };
+        session.silence = Duration::ZERO;
+        match message {
+            ToMaster::Renew => {}
+            ToMaster::Ask(request) if !std::mem::replace(&mut session.asking, true) => self.begin(conn, request),
+            _ => return false,
+        }
+        true
+    }
+
+    pub(super) fn answer(&mut self, conn: Conn, response: Response) {
+        let Some(session) = self.clients.get_mut(&conn) else { return };
+        (session.asking, session.silence) = (false, Duration::ZERO);
+        let reset = std::mem::replace(&mut session.layout, self.layout) != self.layout;
+        if reset {
+            session.told.clear();
+        }
+        let mut new = Vec::new();
+        let mut note =
+            |pieces: &[Piece]| new.extend(pieces.iter().map(|it| it.site).filter(|it| session.told.insert(*it)));
+        match &response {
+            Response::Located(all) => all.iter().flatten().for_each(|located| note(&located.pieces)),
+            Response::Reserved(all) => all.iter().flatten().for_each(|reserved| note(&reserved.pieces)),
+            _ => {}
+        }
+        let sites = new.into_iter().map(|id| self.site(id)).collect();
+        self.send(conn, FromMaster::Answer { reset, sites, response });
+    }
+
+    pub(super) fn site(&self, id: u32) -> Site {
+        let mount = &self.catalog.mounts[id as usize];
+        let holder = &self.catalog.holders[mount.holder];
+        Site {
+            id,
+            holder: holder.name.clone(),
+            host: holder.host.clone(),
+            card: holder.card.clone(),
+            stamps: holder.stamps.clone(),
+            data: mount.state.data.clone(),
+            window: mount.state.window.clone(),
+        }
+    }
+
+    pub(super) fn end_session(&mut self, conn: Conn) {
+        let Some(session) = self.clients.remove(&conn) else { return };
+        self.channels.remove(&session.channel);
+        let reservations = || session.reservations.values().map(|(object, _)| *object);
+        self.catalog.fence(reservations());
+        reservations().for_each(|object| self.catalog.discard(object));
+    }
+
+    pub(super) fn age_writers(&mut self, step: Duration) {
+        let mut silent = Vec::new();
+        for (conn, session) in self.clients.iter_mut().filter(|(_, it)| !it.asking && !it.reservations.is_empty()) {
+            session.silence += step;
+            silent.extend((session.silence >= self.config.writer_timeout).then_some(*conn));
+        }
+        for conn in silent {
+            log::warn!("reclaiming the space of a writer that has been silent for {:?}", self.config.writer_timeout);
+            self.close(conn);
+        }
+    }
+}

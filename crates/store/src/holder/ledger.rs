@@ -1,0 +1,255 @@
+//! The holder's logic: its records, and its side of the talk with the master. It does no I/O and reads no clock.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use crate::Unmounted;
+use crate::limits::MAX_PIECES_PER_HOLDER;
+use crate::wire::{Command, Fetch, FromMaster, Join, Membership, MountState, Record, ToMaster};
+
+const RECORDS_PER_PAGE: usize = 2048;
+
+/// What a ledger does to the memory that it accounts for.
+pub trait Memory {
+    /// Sets a word of the table that readers check.
+    fn stamp(&mut self, slot: u32, value: u32);
+    /// Revokes a mount's window, so that nothing more lands through it, and returns the descriptor of a new one.
+    fn fence(&mut self, mount: u64) -> Vec<u8>;
+    /// Starts a fetch through the mount's present window. Its end is reported to [`Ledger::fetched`].
+    fn fetch(&mut self, fetch: Fetch);
+}
+
+/// Something that the holder's owner may be waiting for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// The master has taken this mount into the pool. Each new master says so again.
+    Accepted(u64),
+    /// All that can leave this mount has left.
+    Drained(u64, Unmounted),
+    /// A live holder has our name.
+    NameTaken,
+    /// The objects have been dropped, because the cluster went on without them.
+    Expelled,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Stage {
+    #[default]
+    Apart,
+    /// Connected, and yet to ask to join.
+    Arrived,
+    Asked,
+    /// The report goes on from this slot.
+    Reporting(usize),
+    Following,
+    Leaving,
+}
+
+/// What one holder holds.
+pub struct Ledger {
+    identity: Join,
+    mounts: BTreeMap<u64, MountState>,
+    /// By slot.
+    records: Vec<Option<Record>>,
+    last_stamp: u32,
+    /// How many commands of the present epoch have been carried out.
+    applied: u64,
+
+    stage: Stage,
+    owes_mounts: bool,
+    owes_count: bool,
+    /// The master's task for each of ours. They have numbers of their own, since each master counts from one.
+    fetching: BTreeMap<u64, u64>,
+    last_fetch: u64,
+    fetched: VecDeque<ToMaster>,
+    events: VecDeque<Event>,
+}
+
+impl Ledger {
+    /// A holder with no mounts, which belongs to no cluster.
+    pub fn new(name: String, host: String, card: Vec<u8>, stamps: Vec<u8>) -> Self {
+        Self {
+            identity: Join { name, host, card, stamps, membership: None },
+            mounts: BTreeMap::new(),
+            records: Vec::new(),
+            last_stamp: 0,
+            applied: 0,
+            stage: Stage::Apart,
+            owes_mounts: false,
+            owes_count: false,
+            fetching: BTreeMap::new(),
+            last_fetch: 0,
+            fetched: VecDeque::new(),
+            events: VecDeque::new(),
+        }
+    }
+
+    /// A new connection to a master has opened.
+    pub fn connected(&mut self) {
+        self.disconnected();
+        self.stage = Stage::Arrived;
+    }
+
+    /// The connection has ended. The objects stay.
+    pub fn disconnected(&mut self) {
+        self.stage = Stage::Apart;
+        self.fetching.clear();
+        self.fetched.clear();
+    }
+
+    /// Whether a master has any use for this holder, or waits for it.
+    pub fn is_needed(&self) -> bool {
+        !self.mounts.is_empty() || self.identity.membership.is_some()
+    }
+
+    /// Sets the card that the next master gets.
+    pub fn set_card(&mut self, card: Vec<u8>) {
+        self.identity.card = card;
+    }
+
+    /// Takes a message. After `false`, hang up and connect again.
+    pub fn receive(&mut self, message: FromMaster, memory: &mut impl Memory) -> bool {
+        match (self.stage, message) {
+            (Stage::Leaving, _) | (_, FromMaster::Wait) => true,
+            (Stage::Asked, FromMaster::Welcome { membership, report }) => self.follow(membership, report, memory),
+            (Stage::Asked, FromMaster::Expelled) => {
+                self.wipe(|_| true, memory);
+                self.identity.membership = None;
+                self.events.push_back(Event::Expelled);
+                false
+            }
+            (Stage::Asked, FromMaster::NameTaken) => {
+                self.events.push_back(Event::NameTaken);
+                false
+            }
+            (Stage::Reporting(_) | Stage::Following, FromMaster::Commands { before, commands }) => {
+                let Some(repeated) = self.applied.checked_sub(before) else { return false };
+                for command in commands.into_iter().skip(repeated as usize) {
+                    self.apply(command, memory);
+                    self.applied += 1;
+                }
+                self.owes_count = true;
+                true
+            }
+            _ => false,
+        }
+    }
+
+    fn follow(&mut self, offered: Membership, report: bool, memory: &mut impl Memory) -> bool {
+        let known = self.identity.membership;
+        let is_deposed = known.is_some_and(|known| offered.epoch < known.epoch);
+        if is_deposed || (!report && known != Some(offered)) {
+            return false;
+        }
+        if report {
+            // Whoever writes now got the space from an earlier master, and the new one will take it for free.
+            self.mounts.values_mut().for_each(|mount| mount.window = memory.fence(mount.id));
+            (self.identity.membership, self.applied) = (Some(offered), 0);
+        }
+        self.stage = if report { Stage::Reporting(0) } else { Stage::Following };
+        (self.owes_mounts, self.owes_count) = (true, true);
+        true
+    }
+
+    fn apply(&mut self, command: Command, memory: &mut impl Memory) {
+        match command {
+            Command::Record(record) => {
+                let slot = record.slot as usize;
+                self.last_stamp = record.stamp;
+                if self.mounts.contains_key(&record.mount) && slot < MAX_PIECES_PER_HOLDER {
+                    memory.stamp(record.slot, record.stamp);
+                    self.records.resize_with(self.records.len().max(slot + 1), || None);
+                    self.records[slot] = Some(record);
+                }
+            }
+            Command::Drop { slot } => {
+                if self.records.get_mut(slot as usize).and_then(Option::take).is_some() {
+                    memory.stamp(slot, 0);
+                }
+            }
+            Command::Fence { mount } => {
+                if let Some(state) = self.mounts.get_mut(&mount) {
+                    (state.window, self.owes_mounts) = (memory.fence(mount), true);
+                }
+            }
+            Command::Fetch(fetch) if self.mounts.contains_key(&fetch.mount) => {
+                self.last_fetch += 1;
+                self.fetching.insert(self.last_fetch, fetch.task);
+                memory.fetch(Fetch { task: self.last_fetch, ..*fetch });
+            }
+            Command::Fetch(fetch) => self.fetched.push_back(ToMaster::Fetched { task: fetch.task, whole: false }),
+            Command::Accepted { mount } => self.events.push_back(Event::Accepted(mount)),
+            Command::Drained { mount, outcome } => self.events.push_back(Event::Drained(mount, outcome)),
+        }
+    }
+
+    /// Lends more memory.
+    pub fn mount(&mut self, mount: MountState) {
+        self.mounts.insert(mount.id, mount);
+        self.owes_mounts = true;
+    }
+
+    /// Asks for the objects to be moved off these mounts.
+    pub fn drain(&mut self, mounts: &[u64]) {
+        self.mounts.values_mut().filter(|mount| mounts.contains(&mount.id)).for_each(|mount| mount.draining = true);
+        self.owes_mounts = true;
+    }
+
+    /// Drops a mount with whatever is on it.
+    pub fn unmount(&mut self, mount: u64, memory: &mut impl Memory) {
+        self.mounts.remove(&mount);
+        self.wipe(|record| record.mount == mount, memory);
+        self.owes_mounts = true;
+    }
+
+    /// Drops everything, and tells the master if there is one.
+    pub fn leave(&mut self, memory: &mut impl Memory) {
+        self.mounts.clear();
+        self.wipe(|_| true, memory);
+        self.identity.membership = None;
+        self.stage = if matches!(self.stage, Stage::Apart | Stage::Arrived) { Stage::Apart } else { Stage::Leaving };
+        self.owes_count = true;
+    }
+
+    fn wipe(&mut self, chosen: impl Fn(&Record) -> bool, memory: &mut impl Memory) {
+        let dropped = self.records.iter_mut().filter_map(|record| record.take_if(|record| chosen(record)));
+        dropped.for_each(|record| memory.stamp(record.slot, 0));
+    }
+
+    /// A fetch has ended, and its destination is quiet.
+    pub fn fetched(&mut self, task: u64, whole: bool) {
+        self.fetched.extend(self.fetching.remove(&task).map(|task| ToMaster::Fetched { task, whole }));
+    }
+
+    /// The next message for the master.
+    pub fn poll(&mut self) -> Option<ToMaster> {
+        match self.stage {
+            Stage::Apart | Stage::Asked => None,
+            Stage::Arrived => {
+                self.stage = Stage::Asked;
+                Some(ToMaster::Join(self.identity.clone()))
+            }
+            Stage::Leaving => std::mem::take(&mut self.owes_count).then_some(ToMaster::Leave),
+            _ if std::mem::take(&mut self.owes_mounts) => {
+                Some(ToMaster::Mounts(self.mounts.values().cloned().collect()))
+            }
+            Stage::Reporting(from) => {
+                let page: Vec<_> = self.records.iter().skip(from).flatten().take(RECORDS_PER_PAGE).cloned().collect();
+                self.stage = page.last().map_or(Stage::Following, |last| Stage::Reporting(last.slot as usize + 1));
+                let last_stamp = self.last_stamp;
+                Some(if page.is_empty() { ToMaster::Reported { last_stamp } } else { ToMaster::Records(page) })
+            }
+            Stage::Following if std::mem::take(&mut self.owes_count) => Some(ToMaster::Applied(self.applied)),
+            Stage::Following => self.fetched.pop_front(),
+        }
+    }
+
+    /// The next thing that has happened.
+    pub fn event(&mut self) -> Option<Event> {
+        self.events.pop_front()
+    }
+
+    /// What it holds.
+    pub fn records(&self) -> impl Iterator<Item = &Record> {
+        self.records.iter().flatten()
+    }
+}

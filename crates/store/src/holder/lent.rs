@@ -1,0 +1,133 @@
+//! The memory that a holder lends, as the engine sees it.
+
+use std::collections::BTreeMap;
+use std::sync::mpsc::Sender;
+use std::sync::{Arc, Mutex};
+
+use polyrail::{Atomic, Engine, Region, Rights};
+
+use super::Memory;
+use crate::limits::MAX_PIECES_PER_HOLDER;
+use crate::sync::lock;
+use crate::wire::{Fetch, MountState};
+use crate::{Error, Result};
+
+/// The start and end of every mount in this process, whichever store has it.
+static CLAIMED: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
+
+/// Keeps other mounts off a range of addresses.
+struct Claim(usize);
+
+impl Claim {
+    fn new(region: &Region) -> Result<Self> {
+        let (start, len) = (region.as_ptr().addr(), region.len());
+        let mut claimed = lock(&CLAIMED);
+        if let Some((other, _)) = claimed.range(..start + len).next_back().filter(|(_, end)| **end > start) {
+            return Err(Error::invalid(format!("the {len} bytes at {start:#x} overlap the mount at {other:#x}")));
+        }
+        claimed.insert(start, start + len);
+        Ok(Self(start))
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        lock(&CLAIMED).remove(&self.0);
+    }
+}
+
+struct Mounted {
+    region: Arc<Region>,
+    /// For readers, if the region itself does not admit them.
+    view: Option<Region>,
+    /// For writers. It is a registration of its own, so that revoking it disturbs no reader.
+    window: Arc<Region>,
+    _claim: Claim,
+}
+
+impl Drop for Mounted {
+    fn drop(&mut self) {
+        // A fetch or the mount's handle may keep these a little longer. It fails only in a forked child.
+        for region in [&*self.window, &self.region].into_iter().chain(&self.view) {
+            _ = region.revoke();
+        }
+    }
+}
+
+pub struct Lent {
+    engine: Arc<Engine>,
+    /// Only the pages in use take memory, and slots are reused before new ones are opened.
+    pub stamps: Region,
+    mounts: BTreeMap<u64, Mounted>,
+    last_mount: u64,
+    fetches: Option<Sender<(Fetch, Arc<Region>)>>,
+}
+
+fn alias(engine: &Engine, region: &Arc<Region>, rights: Rights) -> Result<Region> {
+    // SAFETY: the alias owns a handle to the region, which keeps its memory mapped and gives no reference over it.
+    Ok(unsafe { engine.register_raw(region.as_ptr(), region.len(), rights, Arc::clone(region)) }?)
+}
+
+impl Lent {
+    pub fn new(engine: Arc<Engine>, fetches: Sender<(Fetch, Arc<Region>)>) -> Result<Self> {
+        let stamps = engine.register(vec![0; MAX_PIECES_PER_HOLDER * size_of::<u32>()], Rights::Read)?;
+        Ok(Self { engine, stamps, mounts: BTreeMap::new(), last_mount: 0, fetches: Some(fetches) })
+    }
+
+    pub fn add(&mut self, region: &Arc<Region>) -> Result<MountState> {
+        if region.is_empty() {
+            return Err(Error::invalid("a mount cannot be empty"));
+        } else if region.descriptor().incarnation() != self.engine.incarnation() {
+            return Err(Error::invalid("the region to mount belongs to another engine than the store's"));
+        }
+        // Fails if it has been revoked, after which nothing keeps its memory mapped.
+        region.write_from(0, &[])?;
+        let claim = Claim::new(region)?;
+        let is_readable = matches!(region.rights(), Rights::Read | Rights::ReadWrite);
+        let view = (!is_readable).then(|| alias(&self.engine, region, Rights::Read)).transpose()?;
+        let window = Arc::new(alias(&self.engine, region, Rights::Write)?);
+        self.last_mount += 1;
+        let state = MountState {
+            id: self.last_mount,
+            len: region.len() as u64,
+            data: view.as_ref().unwrap_or(region).descriptor().to_bytes(),
+            window: window.descriptor().to_bytes(),
+            draining: false,
+        };
+        self.mounts.insert(state.id, Mounted { region: Arc::clone(region), view, window, _claim: claim });
+        Ok(state)
+    }
+
+    pub fn remove(&mut self, mount: u64) {
+        self.mounts.remove(&mount);
+    }
+
+    pub fn close(&mut self) {
+        self.mounts.clear();
+        self.fetches = None;
+        _ = self.stamps.revoke();
+    }
+}
+
+impl Memory for Lent {
+    fn stamp(&mut self, slot: u32, value: u32) {
+        // It fails only once the table is revoked, and then no reader can check against it.
+        _ = self.stamps.atomic(slot as usize * size_of::<u32>(), Atomic::Set(value));
+    }
+
+    fn fence(&mut self, mount: u64) -> Vec<u8> {
+        let Some(mounted) = self.mounts.get_mut(&mount) else { return Vec::new() };
+        _ = mounted.window.revoke();
+        match alias(&self.engine, &mounted.region, Rights::Write) {
+            Ok(window) => mounted.window = Arc::new(window),
+            Err(error) => log::error!("mount {mount} takes no more writes: {error}"),
+        }
+        mounted.window.descriptor().to_bytes()
+    }
+
+    fn fetch(&mut self, fetch: Fetch) {
+        if let Some((mounted, fetches)) = self.mounts.get(&fetch.mount).zip(self.fetches.as_ref()) {
+            _ = fetches.send((fetch, Arc::clone(&mounted.window)));
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! Frames: a length of four bytes, least significant first, and a body.
+
+use std::io::{self, Read};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+/// The longest body after the handshake.
+pub const MAX_FRAME: usize = 256 << 20;
+
+const HEADER: usize = size_of::<u32>();
+const SMALLEST_BUFFER: usize = 4 << 10;
+/// An idle connection keeps no larger buffer.
+pub(crate) const KEPT_BUFFER: usize = 1 << 20;
+
+/// Appends a message as one frame.
+pub fn encode(message: &impl Serialize, out: &mut Vec<u8>) {
+    let start = out.len();
+    out.extend_from_slice(&[0; HEADER]);
+    *out = postcard::to_extend(message, std::mem::take(out)).expect("every message can be written to a vector");
+    let len = u32::try_from(out.len() - start - HEADER).unwrap_or(u32::MAX);
+    out[start..start + HEADER].copy_from_slice(&len.to_le_bytes());
+}
+
+/// Reads a frame's body.
+pub fn decode<T: DeserializeOwned>(body: &[u8]) -> io::Result<T> {
+    postcard::from_bytes(body).map_err(|_| malformed("a malformed message"))
+}
+
+pub(crate) fn malformed(what: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, format!("it sent {what}"))
+}
+
+/// Bytes that have arrived and are not yet taken. It grows only as they arrive.
+#[derive(Default)]
+pub struct Incoming {
+    bytes: Vec<u8>,
+    start: usize,
+    end: usize,
+}
+
+impl Incoming {
+    /// Reads once, and returns whether there may be more. The end of the stream is an error.
+    pub fn fill(&mut self, mut from: impl Read) -> io::Result<bool> {
+        let was_filled = self.end == self.bytes.len();
+        if self.start > 0 {
+            self.bytes.copy_within(self.start..self.end, 0);
+            (self.start, self.end) = (0, self.end - self.start);
+        }
+        if self.end == self.bytes.len() || (was_filled && self.bytes.len() < KEPT_BUFFER) {
+            self.bytes.resize(SMALLEST_BUFFER.max(2 * self.bytes.len()), 0);
+        } else if self.end == 0 && self.bytes.len() > KEPT_BUFFER {
+            self.bytes = vec![0; KEPT_BUFFER];
+        }
+        match from.read(&mut self.bytes[self.end..])? {
+            0 => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it closed the connection")),
+            read => {
+                self.end += read;
+                Ok(self.end == self.bytes.len())
+            }
+        }
+    }
+
+    /// Takes the body of the next frame, if all of it is there.
+    pub fn take(&mut self, limit: usize) -> io::Result<Option<&[u8]>> {
+        let Some((header, rest)) = self.bytes[self.start..self.end].split_first_chunk() else { return Ok(None) };
+        let len = u32::from_le_bytes(*header) as usize;
+        if len > limit {
+            return Err(malformed("something that is not a message of the store"));
+        }
+        Ok(rest.get(..len).inspect(|_| self.start += HEADER + len))
+    }
+}

@@ -1,0 +1,78 @@
+//! One blocking connection to a master.
+
+use std::io::{self, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::frame::{self, Incoming, KEPT_BUFFER};
+
+/// A master that says nothing for this long, to a holder or to a client that waits, may be gone.
+pub(crate) const SILENCE: Duration = Duration::from_millis(1500);
+
+/// How often a reader looks up from its socket.
+const GLANCE: Duration = Duration::from_millis(100);
+
+pub(crate) struct Link {
+    stream: TcpStream,
+    incoming: Incoming,
+    outgoing: Vec<u8>,
+}
+
+impl Link {
+    pub fn connect(address: SocketAddr, timeout: Duration) -> io::Result<Self> {
+        let stream = TcpStream::connect_timeout(&address, timeout)?;
+        // Redialling a free port of this host ends by joining a socket to itself, which keeps the master from the port.
+        if stream.local_addr()? == stream.peer_addr()? {
+            socket2::SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
+            return Err(io::ErrorKind::ConnectionRefused.into());
+        }
+        stream.set_nodelay(true)?;
+        stream.set_read_timeout(Some(GLANCE))?;
+        stream.set_write_timeout(Some(SILENCE))?;
+        Ok(Self { stream, incoming: Incoming::default(), outgoing: Vec::new() })
+    }
+
+    /// Another handle to the connection, for sending only.
+    pub fn sender(&self) -> io::Result<Self> {
+        Ok(Self { stream: self.stream.try_clone()?, incoming: Incoming::default(), outgoing: Vec::new() })
+    }
+
+    pub fn shut_down(&self) {
+        _ = self.stream.shutdown(std::net::Shutdown::Both);
+    }
+
+    pub fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
+        frame::encode(message, &mut self.outgoing);
+        let sent = self.stream.write_all(&self.outgoing);
+        self.outgoing.clear();
+        self.outgoing.shrink_to(KEPT_BUFFER);
+        sent
+    }
+
+    /// Waits for a message, until nothing has arrived for `patience` or `is_wanted` says no.
+    pub fn receive<T: DeserializeOwned>(
+        &mut self,
+        limit: usize,
+        patience: Duration,
+        is_wanted: impl Fn() -> bool,
+    ) -> io::Result<T> {
+        let mut silent_since = None;
+        loop {
+            if let Some(body) = self.incoming.take(limit)? {
+                return frame::decode(body);
+            }
+            match self.incoming.fill(&self.stream) {
+                Ok(_) => silent_since = None,
+                Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {
+                    if silent_since.get_or_insert_with(Instant::now).elapsed() + GLANCE >= patience || !is_wanted() {
+                        return Err(io::Error::new(io::ErrorKind::TimedOut, "it does not answer"));
+                    }
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+}

@@ -1,0 +1,20 @@
+//! Connections to a master.
+
+pub mod frame;
+pub mod handshake;
+mod link;
+mod masters;
+
+use std::net::SocketAddr;
+
+pub(crate) use self::link::{Link, SILENCE};
+pub(crate) use self::masters::{Masters, Miss};
+use crate::{DEFAULT_PORT, Result};
+
+/// Resolves a master's address, whose port is the default if it names none.
+pub(crate) fn resolve(address: &str) -> Result<Vec<SocketAddr>> {
+    let mut found = polyrail::resolve(address)?;
+    let asks_for_any = address.trim().strip_suffix(":0").is_some_and(|host| !host.contains(':') || host.ends_with(']'));
+    found.iter_mut().filter(|found| found.port() == 0 && !asks_for_any).for_each(|found| found.set_port(DEFAULT_PORT));
+    Ok(found)
+}

@@ -1,0 +1,176 @@
+//! Replaying a trace of LLM requests against the master's own logic, to see what a pool of some size would hit.
+
+use std::collections::HashSet;
+use std::io::BufRead;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::directory::{Action, Config, Conn, Directory, Durable};
+use crate::holder::{Ledger, Memory};
+use crate::wire::{Fetch, FromMaster, MountState, Placement, Request, Response, ToMaster, Written};
+use crate::{Error, Result};
+
+const BLOCK: u64 = 4096;
+const HOLDER: Conn = 0;
+const CLIENT: Conn = 1;
+
+/// Requests, each a list of the ids of its prefix blocks.
+#[derive(Clone, Debug)]
+pub struct Trace {
+    requests: Vec<Vec<u64>>,
+}
+
+/// The outcome of one replay.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Replayed {
+    /// The pool's size in blocks.
+    pub capacity: u64,
+    /// How many blocks the requests had.
+    pub blocks: u64,
+    /// How many were in a prefix that the store had.
+    pub hits: u64,
+    /// How many were evicted.
+    pub evictions: u64,
+}
+
+impl Replayed {
+    /// Hits as a fraction of blocks.
+    pub fn hit_rate(&self) -> f64 {
+        self.hits as f64 / self.blocks.max(1) as f64
+    }
+}
+
+#[derive(Deserialize)]
+struct Line {
+    hash_ids: Vec<u64>,
+}
+
+impl Trace {
+    /// Reads lines of JSON, each an object whose `hash_ids` is a list of numbers.
+    pub fn read(lines: impl BufRead) -> Result<Self> {
+        let mut requests = Vec::new();
+        for (line, number) in lines.lines().zip(1..) {
+            let bad = |why: String| Error::invalid(format!("line {number} of the trace: {why}"));
+            let line = line.map_err(|error| bad(error.to_string()))?;
+            if !line.trim().is_empty() {
+                let parsed = serde_json::from_str::<Line>(&line);
+                requests.push(parsed.map_err(|error| bad(error.to_string().replace("line 1 ", "")))?.hash_ids);
+            }
+        }
+        Ok(Self { requests })
+    }
+
+    /// How many requests it has.
+    pub fn requests(&self) -> usize {
+        self.requests.len()
+    }
+
+    /// How many blocks they have.
+    pub fn blocks(&self) -> u64 {
+        self.requests.iter().map(|ids| ids.len() as u64).sum()
+    }
+
+    /// How many of those differ. A pool of this size evicts nothing.
+    pub fn distinct_blocks(&self) -> u64 {
+        self.requests.iter().flatten().collect::<HashSet<_>>().len() as u64
+    }
+
+    /// Serves each request as an LLM server would: it reads the prefix that is stored, and puts the rest.
+    pub fn replay(&self, capacity_blocks: u64) -> Replayed {
+        let mut pool = Pool::new(capacity_blocks.min(self.blocks()) * BLOCK);
+        let mut hits = 0;
+        for ids in &self.requests {
+            let mut keys: Vec<_> = ids.iter().map(u64::to_string).collect();
+            let Some(Response::Sizes(sizes)) = pool.ask(Request::Sizes { keys: keys.clone(), refresh: true }) else {
+                continue;
+            };
+            let rest = keys.split_off(sizes.iter().take_while(|size| size.is_some()).count());
+            hits += keys.len() as u64;
+            pool.ask(Request::Locate { keys, hit: true });
+            let objects = rest.into_iter().map(|key| (key, BLOCK)).collect();
+            let placement = Placement { replicas: 1, ..Placement::default() };
+            if let Some(Response::Reserved(reserved)) = pool.ask(Request::Reserve { objects, placement }) {
+                pool.ask(Request::Commit(reserved.iter().flatten().map(|it| (it.ticket, Written::Wholly)).collect()));
+            }
+        }
+        Replayed {
+            capacity: capacity_blocks,
+            blocks: self.blocks(),
+            hits,
+            evictions: pool.directory.status().evictions,
+        }
+    }
+}
+
+/// A master and one holder that keeps no bytes.
+struct Pool {
+    directory: Directory,
+    ledger: Ledger,
+}
+
+struct NoMemory;
+
+impl Memory for NoMemory {
+    fn stamp(&mut self, _: u32, _: u32) {}
+
+    fn fence(&mut self, _: u64) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn fetch(&mut self, _: Fetch) {}
+}
+
+impl Pool {
+    fn new(len: u64) -> Self {
+        let directory = Directory::new(Config::default(), Durable::default(), Duration::ZERO);
+        let mut ledger = Ledger::new(String::new(), String::new(), Vec::new(), Vec::new());
+        ledger.mount(MountState { id: 0, len, data: Vec::new(), window: Vec::new(), draining: false });
+        ledger.connected();
+        let mut pool = Self { directory, ledger };
+        pool.send(ToMaster::Open { channel: 0 });
+        pool
+    }
+
+    fn ask(&mut self, request: Request) -> Option<Response> {
+        self.send(ToMaster::Ask(request))
+    }
+
+    /// Runs until all is quiet, and returns the client's answer.
+    fn send(&mut self, message: ToMaster) -> Option<Response> {
+        let (now, mut answer) = (Duration::ZERO, None);
+        self.directory.receive(now, CLIENT, message);
+        loop {
+            match self.directory.poll() {
+                Some(Action::Send(HOLDER, message)) => _ = self.ledger.receive(message, &mut NoMemory),
+                Some(Action::Send(_, FromMaster::Answer { response, .. })) => answer = Some(response),
+                Some(Action::Persist(revision, _)) => self.directory.persisted(now, revision),
+                Some(_) => {}
+                None => match self.ledger.poll() {
+                    Some(message) => self.directory.receive(now, HOLDER, message),
+                    None => return answer,
+                },
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn counts_only_prefixes() {
+        let lines = "{\"hash_ids\": [1, 2, 3]}\n\n{\"hash_ids\": [1, 2, 4, 3], \"timestamp\": 5}\n";
+        let trace = Trace::read(lines.as_bytes()).unwrap();
+        assert_eq!((trace.requests(), trace.blocks(), trace.distinct_blocks()), (2, 7, 4));
+        assert_eq!([0, 1, 4, u64::MAX].map(|capacity| trace.replay(capacity).hits), [0, 1, 2, 2]);
+    }
+
+    #[test]
+    fn names_a_bad_line() {
+        let error = Trace::read("{\"hash_ids\": []}\n{}".as_bytes()).unwrap_err().to_string();
+        assert!(error.starts_with("line 2 of the trace: missing field `hash_ids`"), "{error}");
+    }
+}

@@ -1,0 +1,159 @@
+//! The saved state: a few lines of JSON with a format number and a checksum.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Read, Write};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use crate::directory::Durable;
+use crate::{Error, ErrorKind, Result};
+
+const FORMAT: u32 = 1;
+const LONGEST: u64 = 64 << 20;
+
+#[derive(Deserialize)]
+struct Heading {
+    format: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    format: u32,
+    state: Durable,
+    sha256: String,
+}
+
+fn json(value: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(value).expect("the state is plain data")
+}
+
+fn checksum(state: &Durable) -> String {
+    format!("{:x}", Sha256::digest(json(state)))
+}
+
+pub fn encode(state: &Durable) -> Vec<u8> {
+    json(&Saved { format: FORMAT, state: state.clone(), sha256: checksum(state) })
+}
+
+/// `place` says where the bytes were found.
+pub fn decode(bytes: &[u8], place: &str) -> Result<Durable> {
+    let damaged = |why: String| {
+        let advice = "remove it while the holders run, and the next master takes over their objects";
+        Error::new(ErrorKind::StateFile, format!("{place} is damaged ({why}); {advice}"))
+    };
+    let Heading { format } = serde_json::from_slice(bytes).map_err(|error| damaged(error.to_string()))?;
+    if format != FORMAT {
+        let message = format!("{place} has format {format}, and this version reads format {FORMAT}");
+        return Err(Error::new(ErrorKind::StateFile, message));
+    }
+    let saved: Saved = serde_json::from_slice(bytes).map_err(|error| damaged(error.to_string()))?;
+    if saved.sha256 == checksum(&saved.state) { Ok(saved.state) } else { Err(damaged("its checksum is wrong".into())) }
+}
+
+/// A state file, which this master alone may use.
+pub struct StateFile {
+    path: PathBuf,
+    _lock: File,
+}
+
+fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
+    let mut name = path.as_os_str().to_owned();
+    name.push(suffix);
+    name.into()
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+fn cannot(doing: &str, path: &Path, error: io::Error) -> Error {
+    Error::new(ErrorKind::StateFile, format!("cannot {doing} the state file {path:?}: {error}"))
+}
+
+impl StateFile {
+    pub fn default_path(address: SocketAddr) -> Result<PathBuf> {
+        let stated = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|folder| folder.is_absolute());
+        let folder = stated.or_else(|| Some(std::env::home_dir()?.join(".local/state"))).ok_or_else(|| {
+            Error::new(ErrorKind::StateFile, "the state file has no place: set XDG_STATE_HOME, or name a file")
+        })?;
+        Ok(folder.join(format!("polyrail/master-{}-{}.json", address.ip(), address.port())))
+    }
+
+    pub fn open(path: PathBuf) -> Result<Self> {
+        fs::create_dir_all(folder_of(&path)).map_err(|error| cannot("make the folder of", &path, error))?;
+        // Not the file itself, which each save replaces.
+        let lock = File::create(with_suffix(&path, ".lock")).map_err(|error| cannot("lock", &path, error))?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Self { path, _lock: lock }),
+            Err(TryLockError::WouldBlock) => Err(cannot("use", &path, io::Error::other("another master has it"))),
+            Err(TryLockError::Error(error)) => Err(cannot("lock", &path, error)),
+        }
+    }
+
+    pub fn load(&self) -> Result<Option<Durable>> {
+        let mut bytes = Vec::new();
+        match File::open(&self.path).and_then(|file| file.take(LONGEST).read_to_end(&mut bytes)) {
+            Ok(_) => decode(&bytes, &format!("the state file {:?}", self.path)).map(Some),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(cannot("read", &self.path, error)),
+        }
+    }
+
+    /// After a crash the file has the old state or the new.
+    pub fn save(&self, state: &Durable) -> Result<()> {
+        let save = || {
+            let draft = with_suffix(&self.path, ".new");
+            let mut file = File::create(&draft)?;
+            file.write_all(&encode(state))?;
+            file.sync_all()?;
+            fs::rename(draft, &self.path)?;
+            File::open(folder_of(&self.path))?.sync_all()
+        };
+        save().map_err(|error| cannot("write", &self.path, error))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Version;
+    use crate::directory::Member;
+
+    fn state() -> Durable {
+        let member = Member { id: Version { epoch: 3, sequence: 1 }, name: "a \"holder\"".into() };
+        Durable { cluster: u64::MAX, epoch: 7, members: vec![member] }
+    }
+
+    #[test]
+    fn one_master_at_a_time_finds_what_was_saved() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("deeper/state.json");
+        let file = StateFile::open(path.clone()).unwrap();
+        assert_eq!(file.load(), Ok(None));
+        file.save(&state()).unwrap();
+        assert!(StateFile::open(path.clone()).is_err_and(|error| error.to_string().contains("another master")));
+        drop(file);
+        assert_eq!(StateFile::open(path).unwrap().load(), Ok(Some(state())));
+    }
+
+    #[test]
+    fn any_damage_is_noticed() {
+        let bytes = encode(&state());
+        for at in 0..bytes.len() {
+            let mut flipped = bytes.clone();
+            flipped[at] ^= 1;
+            for damaged in [&flipped, &bytes[..at]] {
+                assert_eq!(decode(damaged, "it").map_err(|error| error.kind()), Err(ErrorKind::StateFile));
+            }
+        }
+    }
+
+    #[test]
+    fn a_later_format_is_named() {
+        let error = decode(br#"{"format": 2}"#, "it").unwrap_err();
+        assert_eq!(error.to_string(), "it has format 2, and this version reads format 1");
+    }
+}
