@@ -1,0 +1,1 @@
+"""Runs unmodified programs on Polyrail. The packages that they import are in `drop-ins/`."""

@@ -1,0 +1,34 @@
+"""`polyrail compat run -- CMD...`"""
+
+import argparse
+import os
+import signal
+import sys
+from pathlib import Path
+
+DROP_INS = Path(__file__).resolve().parent / "drop-ins"
+
+
+def main(arguments: list[str]) -> int:
+    summary = "Run a program, and the programs that it starts, with Polyrail in place of NIXL and Mooncake."
+    parser = argparse.ArgumentParser(prog="polyrail compat", description=summary)
+    run = parser.add_subparsers(required=True, metavar="run").add_parser(
+        "run", help="run -- CMD...", usage="polyrail compat run -- CMD...", description=summary
+    )
+    run.add_argument("command", nargs=argparse.REMAINDER, metavar="CMD", help="the program and its arguments")
+    command: list[str] = parser.parse_args(arguments).command
+    if command[:1] == ["--"]:
+        del command[0]
+    if not command or not command[0]:
+        run.error("name a program to run")
+
+    others = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(DROP_INS), *others])}
+    # Python ignores these, and the program would inherit that.
+    for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, environment)
+    except OSError as error:
+        print(f"polyrail: cannot run {command[0]!r}: {error.strerror}", file=sys.stderr)
+        return 127 if isinstance(error, FileNotFoundError) else 126

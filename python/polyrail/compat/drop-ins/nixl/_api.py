@@ -1,0 +1,314 @@
+"""`nixl_agent` and its configuration. The parameters' names are NIXL's, since clients pass them by keyword."""
+
+import os
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any, Literal, NoReturn
+
+import polyrail
+from nixl import _bindings as nixlBind
+from nixl import _descriptors
+from nixl._agents import Agents, RemoteAgent, notification, text
+from nixl._backends import PLUGINS, Backends, nixl_backend_handle
+from nixl._bindings import DEFAULT_COMM_PORT, nixl_thread_sync_t, nixlRegDList, nixlXferDList, nixlXferTelemetry
+from nixl._conversion import MEMORY_TYPES, convert, host_list, require_host
+from nixl._errors import (
+    NixlError,
+    counterpart,
+    nixl_errors,
+    nixlNoTelemetryError,
+    nixlNotPostedError,
+    nixlNotSupportedError,
+    nixlRemoteDisconnectError,
+    nixlRepostActiveError,
+)
+from nixl._handles import nixl_prepped_dlist_handle, nixl_xfer_handle
+from polyrail import _native
+
+__all__ = [
+    "DEFAULT_COMM_PORT",
+    "nixlBind",
+    "nixl_agent",
+    "nixl_agent_config",
+    "nixl_backend_handle",
+    "nixl_prepped_dlist_handle",
+    "nixl_thread_sync_t",
+    "nixl_xfer_handle",
+]
+
+Name = bytes | str
+Message = bytes | str
+
+_IS_WRITE = {"READ": False, "WRITE": True}
+
+
+class nixl_agent_config:
+    """The settings for threads have no effect: an agent always makes progress, and is always safe to share."""
+
+    def __init__(
+        self,
+        enable_prog_thread: bool = True,
+        enable_listen_thread: bool = False,
+        listen_port: int = DEFAULT_COMM_PORT,
+        capture_telemetry: bool = False,
+        num_threads: int = 0,
+        backends: Sequence[str] = ("UCX",),
+        sync_mode: nixl_thread_sync_t | None = None,
+    ) -> None:
+        if not isinstance(sync_mode, nixl_thread_sync_t | None):
+            raise TypeError(f"sync_mode must be a nixl_thread_sync_t or None, not {sync_mode!r}")
+        self.enable_pthread, self.num_threads, self.sync_mode = enable_prog_thread, num_threads, sync_mode
+        self.enable_listen, self.port = enable_listen_thread, listen_port
+        self.capture_telemetry, self.backends = capture_telemetry, list(backends)
+
+
+class nixl_agent(Backends):
+    """One Polyrail engine, behind NIXL's calls."""
+
+    def __init__(
+        self, agent_name: str, nixl_conf: nixl_agent_config | None = None, instantiate_all: bool = False
+    ) -> None:
+        if not agent_name:
+            raise _descriptors.bad_value("an agent needs a name")
+        config = nixl_conf or nixl_agent_config(backends=PLUGINS if instantiate_all else ["UCX"])
+        super().__init__(config.backends)
+        self.name = agent_name
+        self.notifs: dict[str, list[bytes]] = {}
+        self.nixl_mems = dict(MEMORY_TYPES)
+        with nixl_errors():
+            engine = polyrail.Engine(f"[::]:{config.port}" if config.enable_listen else None, name=text(agent_name))
+        self._local = _native.LocalMap(engine)
+        self._agents = Agents(engine, self._local, config.enable_listen)
+        self._registering = threading.RLock()
+        switch = os.environ.get("NIXL_TELEMETRY_ENABLE", "").lower()
+        self._telemetry = config.capture_telemetry or switch in ("1", "y", "yes", "on", "true", "enable")
+
+    # Descriptors
+
+    def get_reg_descs(self, descs: Any, mem_type: str | None = None) -> nixlRegDList | None:
+        return convert(nixlRegDList, descs, mem_type)
+
+    def get_xfer_descs(self, descs: Any, mem_type: str | None = None) -> nixlXferDList | None:
+        return convert(nixlXferDList, descs, mem_type)
+
+    def get_serialized_descs(self, descs: nixlXferDList | nixlRegDList) -> bytes:
+        return _descriptors.serialize(descs)
+
+    def deserialize_descs(self, serialized_descs: bytes) -> nixlXferDList | nixlRegDList:
+        return _descriptors.deserialize(serialized_descs)
+
+    # Memory
+
+    def register_memory(self, reg_list: Any, mem_type: str | None = None, backends: Sequence[str] = ()) -> nixlRegDList:
+        self._choose_backend(backends)
+        descs = host_list(nixlRegDList, self.get_reg_descs(reg_list, mem_type))
+        with nixl_errors(), self._registering:
+            self._local.register(*descs._ranges())
+        return descs
+
+    def deregister_memory(self, dereg_list: nixlRegDList, backends: Sequence[str] = ()) -> None:
+        self._choose_backend(backends)
+        with nixl_errors(), self._registering:
+            self._local.deregister(*host_list(nixlRegDList, dereg_list)._ranges())
+
+    def query_memory(self, reg_list: Any, backend: str, mem_type: str | None = None) -> NoReturn:
+        raise nixlNotSupportedError.because("query_memory is for storage back ends, which Polyrail does not have")
+
+    # Metadata
+
+    def get_agent_metadata(self) -> bytes:
+        return self._local.manifest()
+
+    def get_partial_agent_metadata(
+        self, descs: nixlRegDList, inc_conn_info: bool = False, backends: Sequence[str] = ()
+    ) -> bytes:
+        self._choose_backend(backends)
+        with nixl_errors():
+            return self._local.partial_manifest(*host_list(nixlRegDList, descs)._ranges())
+
+    def add_remote_agent(self, metadata: bytes) -> bytes:
+        with nixl_errors():
+            return self._agents.add(metadata).encode()
+
+    def remove_remote_agent(self, agent: Name) -> None:
+        self._agents.remove(agent)
+
+    def check_remote_metadata(self, agent: Name, descs: nixlXferDList | None = None) -> bool:
+        with nixl_errors():
+            remote = self._agents.get(agent)
+        if remote is None or descs is None or descs.isEmpty():
+            return remote is not None
+        return descs.getType() == nixlBind.DRAM_SEG and remote.regions.covers(descs._triples)
+
+    def make_connection(self, remote_agent: Name, backends: Sequence[str] = ()) -> None:
+        self._choose_backend(backends)
+        with nixl_errors():
+            self._agents[remote_agent].regions.peer.ping().wait()
+
+    def send_local_metadata(self, ip_addr: str = "", port: int = DEFAULT_COMM_PORT) -> None:
+        with nixl_errors():
+            self._agents.send_metadata(ip_addr, port, self.get_agent_metadata())
+
+    def send_partial_agent_metadata(
+        self,
+        descs: nixlRegDList,
+        inc_conn_info: bool = False,
+        backends: Sequence[str] = (),
+        ip_addr: str = "",
+        port: int = DEFAULT_COMM_PORT,
+        label: str = "",
+    ) -> None:
+        with nixl_errors():
+            self._agents.send_metadata(ip_addr, port, self.get_partial_agent_metadata(descs, inc_conn_info, backends))
+
+    def fetch_remote_metadata(
+        self, remote_agent: Name, ip_addr: str = "", port: int = DEFAULT_COMM_PORT, label: str = ""
+    ) -> None:
+        with nixl_errors():
+            self._agents.fetch_metadata(remote_agent, ip_addr, port)
+
+    def invalidate_local_metadata(self, ip_addr: str = "", port: int = DEFAULT_COMM_PORT) -> None:
+        with nixl_errors():
+            self._agents.withdraw_metadata(ip_addr, port)
+
+    # Transfers
+
+    def prep_xfer_dlist(
+        self, agent_name: Name, xfer_list: Any, mem_type: str | None = None, backends: Sequence[str] = ()
+    ) -> nixl_prepped_dlist_handle:
+        self._choose_backend(backends)
+        strided = _descriptors.is_array(xfer_list) and xfer_list.shape[1:] == (5,)
+        if strided:
+            if mem_type is None:
+                raise _descriptors.bad_value("strided descriptors need a mem_type")
+            require_host(MEMORY_TYPES[mem_type])
+            _descriptors.check_rows(xfer_list, 5)
+        rows = xfer_list if strided else host_list(nixlXferDList, self.get_xfer_descs(xfer_list, mem_type))._triples
+        with nixl_errors():
+            if text(agent_name) in ("", "NIXL_INIT_AGENT"):
+                return nixl_prepped_dlist_handle(_native.PreparedList.local(self._local, rows, strided), None)
+            remote = self._agents[agent_name]
+            return nixl_prepped_dlist_handle(_native.PreparedList.remote(remote.regions, rows, strided), remote)
+
+    def make_prepped_xfer(
+        self,
+        operation: str,
+        local_xfer_side: nixl_prepped_dlist_handle,
+        local_indices: Any,
+        remote_xfer_side: nixl_prepped_dlist_handle,
+        remote_indices: Any,
+        notif_msg: Message = b"",
+        backends: Sequence[str] = (),
+        skip_desc_merge: bool = False,
+    ) -> nixl_xfer_handle:
+        if getattr(local_indices, "ndim", 1) != 1 or getattr(remote_indices, "ndim", 1) != 1:
+            raise _descriptors.bad_value("an array of indices must have one dimension")
+        near, far, remote = local_xfer_side._prepared(), remote_xfer_side._prepared(), remote_xfer_side._remote
+        with nixl_errors():
+            request = _native.Request.picked(_IS_WRITE[operation], near, local_indices, far, remote_indices)
+            assert remote is not None
+            return self._handle(request, remote, notif_msg, backends)
+
+    def initialize_xfer(
+        self,
+        operation: str,
+        local_descs: nixlXferDList,
+        remote_descs: nixlXferDList,
+        remote_agent: Name,
+        notif_msg: Message = b"",
+        backends: Sequence[str] = (),
+    ) -> nixl_xfer_handle:
+        near, far = host_list(nixlXferDList, local_descs)._triples, host_list(nixlXferDList, remote_descs)._triples
+        with nixl_errors():
+            remote = self._agents[remote_agent]
+            request = _native.Request.between(_IS_WRITE[operation], self._local, near, remote.regions, far)
+            return self._handle(request, remote, notif_msg, backends)
+
+    def transfer(self, handle: nixl_xfer_handle, notif_msg: Message = b"") -> Literal["PROC"]:
+        if handle._remote.removed:
+            raise handle._remote.gone()
+        try:
+            if handle._request.post(notification(notif_msg) if notif_msg else None):
+                return "PROC"
+        except polyrail.Error as error:
+            raise self._failure(handle, error) from error
+        raise nixlRepostActiveError.because("the handle's last transfer is still running")
+
+    def check_xfer_state(self, handle: nixl_xfer_handle) -> Literal["DONE", "PROC"]:
+        try:
+            done = handle._request.poll()
+        except polyrail.Error as error:
+            raise self._failure(handle, error) from error
+        if done is None:
+            raise nixlNotPostedError.because("the handle has not been passed to transfer")
+        return "DONE" if done else "PROC"
+
+    def get_xfer_telemetry(self, handle: nixl_xfer_handle) -> nixlXferTelemetry:
+        if not self._telemetry:
+            raise nixlNoTelemetryError.because("the agent was made without capture_telemetry")
+        with nixl_errors():
+            measured = handle._request.telemetry()
+        if measured is None:
+            raise nixlNotPostedError.because("the handle has not been passed to transfer")
+        age, posting, whole, size, ranges = measured
+        start, post, xfer = (round(1e6 * seconds) for seconds in (time.monotonic() - age, posting, whole))
+        return nixlXferTelemetry(start, post, max(xfer, 1), size, ranges)
+
+    def query_xfer_backend(self, handle: nixl_xfer_handle) -> str:
+        return handle._backend
+
+    def release_xfer_handle(self, handle: nixl_xfer_handle) -> None:
+        handle.release()
+
+    def release_dlist_handle(self, handle: nixl_prepped_dlist_handle) -> None:
+        handle.release()
+
+    def _handle(
+        self, request: _native.Request, remote: RemoteAgent, message: Message, backends: Sequence[str]
+    ) -> nixl_xfer_handle:
+        if remote.removed:
+            raise remote.gone()
+        if message:
+            request.set_notification(notification(message))
+        return nixl_xfer_handle(request, self._local, remote, self._choose_backend(backends))
+
+    def _failure(self, handle: nixl_xfer_handle, error: polyrail.Error) -> NixlError:
+        # Clients go on polling a failed handle, so a cause is logged only once.
+        failure = counterpart(error, logged=handle._logged != str(error))
+        handle._logged = str(error)
+        # vLLM learns from `check_remote_metadata` that it must meet the peer again.
+        if isinstance(failure, nixlRemoteDisconnectError):
+            self._agents.forget(handle._remote)
+        return failure
+
+    # Notifications
+
+    def send_notif(self, remote_agent_name: Name, notif_msg: Message, backend: str | None = None) -> None:
+        self._choose_backend([backend] if backend else [])
+        with nixl_errors():
+            self._agents[remote_agent_name].regions.notify(notification(notif_msg))
+
+    def get_new_notifs(self, backends: Sequence[str] = ()) -> dict[str, list[bytes]]:
+        if backends:
+            self._choose_backend(backends)
+        try:
+            return self._agents.take_notifications()
+        except polyrail.Error as error:
+            raise counterpart(error) from error
+
+    def update_notifs(self, backends: Sequence[str] = ()) -> dict[str, list[bytes]]:
+        for sender, messages in self.get_new_notifs(backends).items():
+            self.notifs.setdefault(sender, []).extend(messages)
+        return self.notifs
+
+    def check_remote_xfer_done(
+        self, remote_agent_name: Name, lookup_tag: bytes, backends: Sequence[str] = (), tag_is_prefix: bool = True
+    ) -> bool:
+        matches = bytes.startswith if tag_is_prefix else bytes.__contains__
+        messages = self.update_notifs(backends).get(text(remote_agent_name), [])
+        for index, message in enumerate(messages):
+            if matches(message, lookup_tag):
+                del messages[index]
+                return True
+        return False

@@ -1,0 +1,62 @@
+"""NIXL's back ends. Each network one that clients ask for is a name for the same engine."""
+
+from collections.abc import Iterable, Mapping
+
+from nixl._errors import log, nixlInvalidParamError, nixlNotFoundError
+
+PLUGINS = ("UCX", "LIBFABRIC", "Mooncake", "UCCL")
+
+nixl_backend_handle = int
+
+
+class Backends:
+    """The part of `nixl_agent` that deals with plugins and back ends."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.plugin_list = list(PLUGINS)
+        self.backends: dict[str, nixl_backend_handle] = {}
+        self._parameters: dict[str, dict[str, str]] = {}
+        for name in names:
+            if name in PLUGINS:
+                self.create_backend(name)
+            else:
+                log.warning("skipping the back end %r, which Polyrail does not have", name)
+
+    def create_backend(self, backend: str, initParams: Mapping[str, str] = {}) -> None:
+        if backend not in PLUGINS:
+            raise nixlNotFoundError.because(f"Polyrail has no back end {backend!r}, only {', '.join(PLUGINS)}")
+        if backend in self.backends:
+            raise nixlInvalidParamError.because(f"the back end {backend} exists already")
+        if initParams.get("ucx_devices") or initParams.get("device_list"):
+            log.warning("ignoring the list of devices for %s: POLYRAIL_RAILS chooses the interfaces", backend)
+        self.backends[backend] = 1 + PLUGINS.index(backend)
+        self._parameters[backend] = dict(initParams)
+
+    def get_plugin_list(self) -> list[str]:
+        return self.plugin_list
+
+    def get_plugin_mem_types(self, backend: str) -> list[str]:
+        return ["DRAM_SEG"] if _among(backend, PLUGINS) else []
+
+    def get_plugin_params(self, backend: str) -> dict[str, str]:
+        _among(backend, PLUGINS)
+        return {}
+
+    def get_backend_mem_types(self, backend: str) -> list[str]:
+        return ["DRAM_SEG"] if _among(backend, self.backends) else []
+
+    def get_backend_params(self, backend: str) -> dict[str, str]:
+        return self._parameters[backend] if _among(backend, self.backends) else {}
+
+    def _choose_backend(self, names: Iterable[str]) -> str:
+        """The first of `names`, or of all back ends. As in NIXL, one that was never created is a KeyError."""
+        for name in names:
+            if not _among(name, self.backends):
+                raise KeyError(name)
+        return next(iter(names or self.backends or PLUGINS))
+
+
+def _among(backend: str, known: Iterable[str]) -> bool:
+    if backend not in known:
+        log.warning("the back end %r is not among %s", backend, list(known))
+    return backend in known

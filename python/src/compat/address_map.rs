@@ -1,0 +1,118 @@
+//! Finds the region that holds a range of addresses.
+
+use std::sync::Arc;
+
+use polyrail::{Batch, ErrorKind, Region, RemoteRegion};
+
+use crate::batch;
+use crate::error::{Error, Result};
+
+pub type LocalRegions = AddressMap<Arc<Region>>;
+pub type RemoteRegions = AddressMap<RemoteRegion>;
+
+#[derive(Clone)]
+pub struct Entry<R> {
+    pub start: u64,
+    pub end: u64,
+    /// Grows with each registration.
+    pub id: u64,
+    pub region: R,
+    /// The highest `end` up to this entry, which bounds a backward search among overlapping regions.
+    reach: u64,
+}
+
+impl<R> Entry<R> {
+    pub fn new(place: &RemoteRegion, region: R) -> Entry<R> {
+        let start = place.address();
+        Entry { start, end: start.saturating_add(place.len()), id: place.id(), region, reach: 0 }
+    }
+}
+
+/// Regions in order of address. They may overlap.
+#[derive(Clone)]
+pub struct AddressMap<R>(Vec<Entry<R>>);
+
+impl<R> Default for AddressMap<R> {
+    fn default() -> Self {
+        AddressMap(Vec::new())
+    }
+}
+
+impl<R> AddressMap<R> {
+    pub fn entries(&self) -> &[Entry<R>] {
+        &self.0
+    }
+
+    /// Drops the entries that `keep` refuses, then adds those of `more` that are not there.
+    pub fn update(&mut self, keep: impl FnMut(&Entry<R>) -> bool, more: impl IntoIterator<Item = Entry<R>>) {
+        self.0.retain(keep);
+        self.0.extend(more);
+        self.0.sort_by_key(|entry| (entry.start, entry.id));
+        self.0.dedup_by_key(|entry| entry.id);
+        let mut reach = 0;
+        for entry in &mut self.0 {
+            reach = entry.end.max(reach);
+            entry.reach = reach;
+        }
+    }
+
+    /// The newest region that holds the whole range: an older one at the same address may be gone by now.
+    pub fn holding(&self, address: u64, len: u64) -> Option<&Entry<R>> {
+        let end = address.checked_add(len)?;
+        let before = &self.0[..self.0.partition_point(|entry| entry.start <= address)];
+        let reaching = before.iter().rev().take_while(|entry| entry.reach >= end);
+        reaching.filter(|entry| entry.end >= end).max_by_key(|entry| entry.id)
+    }
+
+    /// The region that starts at `address` and, if `len` is given, is just that long.
+    pub fn exactly(&self, address: u64, len: Option<u64>) -> Option<&Entry<R>> {
+        let after = &self.0[self.0.partition_point(|entry| entry.start < address)..];
+        let mut starting = after.iter().take_while(|entry| entry.start == address);
+        starting.find(|entry| len.is_none_or(|len| entry.end - entry.start == len))
+    }
+
+    pub fn overlaps(&self, address: u64, len: u64) -> bool {
+        let before = &self.0[..self.0.partition_point(|entry| entry.start < address.saturating_add(len))];
+        before.last().is_some_and(|entry| entry.reach > address)
+    }
+}
+
+impl LocalRegions {
+    /// The region and the offset in it.
+    pub fn locate(&self, address: u64, len: u64) -> Result<(&Region, u64)> {
+        let entry = self.holding(address, len).ok_or_else(|| {
+            let message = format!("the {len} bytes at local address {address:#x} are not in one registered region");
+            Error::refused(ErrorKind::OutOfBounds, message)
+        })?;
+        Ok((&entry.region, address - entry.start))
+    }
+}
+
+impl RemoteRegions {
+    /// The region and the offset in it.
+    pub fn locate(&self, owner: &str, address: u64, len: u64) -> Result<(&RemoteRegion, u64)> {
+        let entry = self.holding(address, len).ok_or_else(|| {
+            let message = format!("the {len} bytes at address {address:#x} are not in one known region of {owner:?}");
+            Error::refused(ErrorKind::UnknownRegion, message)
+        })?;
+        Ok((&entry.region, address - entry.start))
+    }
+}
+
+/// Builds a batch from (local address, remote address, length) ranges.
+pub fn translate(
+    write: bool,
+    local: &LocalRegions,
+    remote: &RemoteRegions,
+    owner: &str,
+    ranges: impl ExactSizeIterator<Item = (u64, u64, u64)>,
+) -> Result<Batch> {
+    let mut batch = batch::empty(write);
+    batch.reserve(ranges.len());
+    for (near, far, len) in ranges.filter(|&(_, _, len)| len > 0) {
+        let (near, near_offset) = local.locate(near, len)?;
+        let (far, far_offset) = remote.locate(owner, far, len)?;
+        batch.push(near, near_offset as usize, far, far_offset, len as usize)?;
+    }
+    Ok(batch)
+}

@@ -1,0 +1,229 @@
+//! Mooncake's transfers, which name a peer by `host:port` and its memory by address, whenever either came to be.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use polyrail::{Effect, ErrorKind, Transfer};
+use pyo3::prelude::*;
+
+use super::address_map::translate;
+use super::{LocalMap, RemoteMap, equal_lengths, log_moved};
+use crate::error::{Error, Result};
+use crate::integers::integers;
+use crate::lock;
+use crate::wait::{self, SIGNAL_CHECK};
+
+/// The peers met so far. What is remembered of one is checked only when it turns out wrong.
+#[pyclass(frozen, module = "polyrail._native")]
+pub struct Directory {
+    local: Py<LocalMap>,
+    timeout: Duration,
+    targets: Mutex<HashMap<String, Arc<RemoteMap>>>,
+}
+
+/// One transfer, as the caller asked for it.
+struct Order {
+    target: String,
+    write: bool,
+    local_addresses: Vec<u64>,
+    remote_addresses: Vec<u64>,
+    lengths: Vec<u64>,
+    message: Option<Vec<u8>>,
+    deadline: Instant,
+}
+
+/// One try at an order.
+struct Attempt {
+    remote: Arc<RemoteMap>,
+    /// The peer was asked for its regions for this very order, so asking again cannot help.
+    fresh: bool,
+    progress: Progress,
+}
+
+enum Progress {
+    Running(Transfer),
+    Ended(Result<()>),
+}
+
+/// Local addresses, remote addresses and lengths.
+type Ranges<'py> = (Bound<'py, PyAny>, Bound<'py, PyAny>, Bound<'py, PyAny>);
+
+#[pymethods]
+impl Directory {
+    #[new]
+    fn new(local: Py<LocalMap>, timeout: f64) -> Result<Directory> {
+        Ok(Directory { local, timeout: wait::duration(timeout)?, targets: Mutex::default() })
+    }
+
+    /// Moves (local addresses, remote addresses, lengths), and returns when that has ended.
+    fn transfer(
+        &self,
+        py: Python<'_>,
+        target: String,
+        write: bool,
+        ranges: Ranges<'_>,
+        message: Option<&[u8]>,
+    ) -> Result<()> {
+        let order = self.order(target, write, ranges, message)?;
+        let mut attempt = self.first_attempt(py, &order, SIGNAL_CHECK)?;
+        self.finish(py, &order, &mut attempt)
+    }
+
+    /// Starts the same without waiting. Raises if it is refused at once.
+    fn start(this: Bound<'_, Self>, target: String, write: bool, ranges: Ranges<'_>) -> Result<Job> {
+        let (py, directory) = (this.py(), this.get());
+        let order = directory.order(target, write, ranges, None)?;
+        let mut attempt = directory.first_attempt(py, &order, Duration::ZERO)?;
+        if matches!(attempt.progress, Progress::Ended(Err(_))) {
+            directory.settle(py, &order, &mut attempt)?;
+        }
+        Ok(Job { directory: this.unbind(), order, attempt })
+    }
+
+    /// Reaches the engine that listens at `target` now. Gives the address of its oldest region.
+    fn probe(&self, py: Python<'_>, target: &str, timeout: f64) -> Result<Option<u64>> {
+        let deadline = Instant::now() + self.timeout.min(wait::duration(timeout)?);
+        let regions = self.look_up(py, target, deadline)?.regions();
+        Ok(regions.entries().iter().min_by_key(|entry| entry.id).map(|entry| entry.start))
+    }
+}
+
+impl Directory {
+    fn order(&self, target: String, write: bool, ranges: Ranges<'_>, message: Option<&[u8]>) -> Result<Order> {
+        let (near, far, lengths) = &ranges;
+        let (local_addresses, remote_addresses, lengths) = (integers(near)?, integers(far)?, integers(lengths)?);
+        equal_lengths(&[local_addresses.len(), remote_addresses.len(), lengths.len()])?;
+        let (message, deadline) = (message.map(<[u8]>::to_vec), Instant::now() + self.timeout);
+        Ok(Order { target, write, local_addresses, remote_addresses, lengths, message, deadline })
+    }
+
+    /// Asks the target for its regions, meeting it anew if it has restarted.
+    fn look_up(&self, py: Python<'_>, target: &str, deadline: Instant) -> Result<Arc<RemoteMap>> {
+        let core = &self.local.get().core;
+        let known = lock(&self.targets).get(target).map(|remote| remote.peer.clone());
+        let (engine, address) = (core.engine.clone(), target.to_owned());
+        let found = wait::aside(py, move || {
+            let ask = |peer: polyrail::Peer| Ok((peer.with_timeout(left(deadline)).regions()?, peer));
+            match known.map(ask) {
+                Some(Err(error)) if outdated(polyrail::Error::kind(&error)) => {}
+                Some(answer) => return answer,
+                None => {}
+            }
+            ask(engine.connect_within(&address, left(deadline))?)
+        });
+        let found = found.map(|(regions, peer)| Arc::new(RemoteMap::listed(core, peer, regions)));
+        let _replaced = match &found {
+            Ok(remote) => lock(&self.targets).insert(target.to_owned(), remote.clone()),
+            Err(_) => lock(&self.targets).remove(target),
+        };
+        found
+    }
+
+    fn first_attempt(&self, py: Python<'_>, order: &Order, patience: Duration) -> Result<Attempt> {
+        let known = lock(&self.targets).get(&order.target).cloned();
+        Ok(match known {
+            Some(remote) => self.attempt(py, order, remote, false, patience),
+            None => self.attempt(py, order, self.look_up(py, &order.target, order.deadline)?, true, patience),
+        })
+    }
+
+    /// Gives up the GIL just once, since a busy interpreter may take milliseconds to hand it back.
+    fn attempt(
+        &self,
+        py: Python<'_>,
+        order: &Order,
+        remote: Arc<RemoteMap>,
+        fresh: bool,
+        patience: Duration,
+    ) -> Attempt {
+        let (near, far, peer) = (self.local.get().regions(), remote.regions(), &remote.peer);
+        let progress = py.detach(|| {
+            let addresses = order.local_addresses.iter().zip(&order.remote_addresses);
+            let ranges = addresses.zip(&order.lengths).map(|((&near, &far), &len)| (near, far, len));
+            let mut batch = translate(order.write, &near, &far, &order.target, ranges)?;
+            batch.set_timeout(left(order.deadline));
+            if let Some(message) = &order.message {
+                batch.set_notification(Some(message))?;
+            }
+            let transfer = peer.submit(&batch)?;
+            Ok(match (!patience.is_zero()).then(|| transfer.wait_for(patience)).flatten() {
+                Some(outcome) => Progress::Ended(Ok(outcome?)),
+                None => Progress::Running(transfer),
+            })
+        });
+        Attempt { remote, fresh, progress: progress.unwrap_or_else(|error| Progress::Ended(Err(error))) }
+    }
+
+    /// Whether the order has succeeded. A failure that outdated knowledge explains starts a second attempt.
+    fn settle(&self, py: Python<'_>, order: &Order, attempt: &mut Attempt) -> Result<bool> {
+        let error = match &attempt.progress {
+            Progress::Running(_) => return Ok(false),
+            Progress::Ended(Ok(())) => {
+                log_moved(order.write, order.lengths.iter().sum(), &attempt.remote.peer);
+                return Ok(true);
+            }
+            Progress::Ended(Err(error)) => error.clone_ref(py),
+        };
+        let Error::Polyrail { kind, effect, .. } = error else { return Err(error) };
+        if attempt.fresh || !outdated(kind) || effect == Effect::Unknown || left(order.deadline).is_zero() {
+            return Err(error);
+        }
+        attempt.fresh = true;
+        let remote = self.look_up(py, &order.target, order.deadline)?;
+        // The same incarnation may have had the notification before it fell silent.
+        if kind == ErrorKind::Unreachable && remote.peer.incarnation() == attempt.remote.peer.incarnation() {
+            return Err(error);
+        }
+        *attempt = self.attempt(py, order, remote, true, Duration::ZERO);
+        self.settle(py, order, attempt)
+    }
+
+    fn finish(&self, py: Python<'_>, order: &Order, attempt: &mut Attempt) -> Result<()> {
+        loop {
+            if let Progress::Running(transfer) = &attempt.progress {
+                let outcome = wait::until(py, |step| transfer.wait_for(step));
+                // The interrupted caller will reuse its buffers.
+                let outcome = outcome.inspect_err(|_| drop(py.detach(|| transfer.cancel())))?;
+                attempt.progress = Progress::Ended(outcome.map_err(Error::from));
+            }
+            if self.settle(py, order, attempt)? {
+                return Ok(());
+            }
+        }
+    }
+}
+
+/// A transfer that was started without waiting.
+#[pyclass(module = "polyrail._native")]
+pub struct Job {
+    directory: Py<Directory>,
+    order: Order,
+    attempt: Attempt,
+}
+
+#[pymethods]
+impl Job {
+    /// Whether it has succeeded. Raises if it failed.
+    fn poll(&mut self, py: Python<'_>) -> Result<bool> {
+        if let Progress::Running(transfer) = &self.attempt.progress
+            && let Some(outcome) = py.detach(|| transfer.test())
+        {
+            self.attempt.progress = Progress::Ended(outcome.map_err(Error::from));
+        }
+        self.directory.get().settle(py, &self.order, &mut self.attempt)
+    }
+
+    fn wait(&mut self, py: Python<'_>) -> Result<()> {
+        self.directory.get().finish(py, &self.order, &mut self.attempt)
+    }
+}
+
+fn left(deadline: Instant) -> Duration {
+    deadline.saturating_duration_since(Instant::now())
+}
+
+/// Whether a restart of the peer, or a change in its regions, would explain the failure.
+fn outdated(kind: ErrorKind) -> bool {
+    matches!(kind, ErrorKind::Stale | ErrorKind::UnknownRegion | ErrorKind::Unreachable)
+}

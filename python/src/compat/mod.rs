@@ -1,0 +1,50 @@
+//! The drop-ins' edge: NIXL and Mooncake name memory by raw address, and the engine by region and offset.
+
+mod address_map;
+mod directory;
+mod local;
+mod manifest;
+mod remote;
+mod request;
+
+pub use directory::{Directory, Job};
+pub use local::LocalMap;
+pub use remote::{RemoteMap, read_manifest};
+pub use request::{PreparedList, Request};
+
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyTuple};
+
+use crate::error::{Error, Result};
+use crate::integers::integer;
+
+/// Packs (address, length, device) tuples as native 64-bit integers.
+#[pyfunction]
+pub fn flatten_triples<'py>(triples: &Bound<'py, PyAny>) -> Result<Bound<'py, PyBytes>> {
+    let mut packed = Vec::new();
+    for (index, triple) in triples.try_iter()?.enumerate() {
+        let triple = triple?;
+        let Some(triple) = triple.cast::<PyTuple>().ok().filter(|triple| triple.len() == 3) else {
+            return Err(Error::invalid(format!("descriptor {index} is not a tuple of address, length and device")));
+        };
+        for field in triple.iter_borrowed() {
+            packed.extend(integer(&field)?.to_ne_bytes());
+        }
+    }
+    Ok(PyBytes::new(triples.py(), &packed))
+}
+
+/// Refuses lists that should be parallel but are not.
+fn equal_lengths(lengths: &[usize]) -> Result<()> {
+    if lengths.iter().all(|&len| len == lengths[0]) {
+        Ok(())
+    } else {
+        Err(Error::invalid(format!("the lists differ in length: {lengths:?}")))
+    }
+}
+
+/// With `POLYRAIL_LOG=polyrail::compat=debug`, shows that a server's bytes go through Polyrail.
+fn log_moved(write: bool, bytes: u64, peer: &polyrail::Peer) {
+    let (verb, direction) = if write { ("wrote", "to") } else { ("read", "from") };
+    log::debug!(target: "polyrail::compat", "{verb} {bytes} bytes {direction} {:?}", peer.name());
+}

@@ -1,0 +1,241 @@
+//! NIXL's prepared descriptor lists and repostable transfer requests.
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use polyrail::{Batch, Effect, Peer, Prepared, Region, RemoteRegion, Stride, Transfer};
+use pyo3::prelude::*;
+
+use super::address_map::translate;
+use super::{LocalMap, RemoteMap, equal_lengths, log_moved};
+use crate::error::{Error, Result};
+use crate::integers::integers;
+use crate::{batch, lock};
+
+/// Ranges of one side, already translated, to be picked by index.
+#[pyclass(frozen, module = "polyrail._native")]
+pub struct PreparedList(Side);
+
+enum Side {
+    Local(Prepared<Region>),
+    Remote(Prepared<RemoteRegion>, Peer),
+}
+
+#[pymethods]
+impl PreparedList {
+    /// Rows are (address, length, device), followed by (stride, count) if `strided`.
+    #[staticmethod]
+    fn local(map: &LocalMap, rows: &Bound<'_, PyAny>, strided: bool) -> Result<PreparedList> {
+        let (numbers, regions) = (integers(rows)?, map.regions());
+        let prepared = rows.py().detach(|| {
+            each_run(&numbers, strided, Prepared::<Region>::new(), |prepared, run| {
+                let (region, offset) = regions.locate(run.address, run.span)?;
+                Ok(prepared.push_strided(region, Stride { offset, step: run.step }, run.len, run.count)?)
+            })
+        })?;
+        Ok(PreparedList(Side::Local(prepared)))
+    }
+
+    #[staticmethod]
+    fn remote(map: &RemoteMap, rows: &Bound<'_, PyAny>, strided: bool) -> Result<PreparedList> {
+        let (numbers, regions) = (integers(rows)?, map.regions());
+        let prepared = rows.py().detach(|| {
+            each_run(&numbers, strided, Prepared::<RemoteRegion>::new(), |prepared, run| {
+                let (region, offset) = regions.locate(map.peer.name(), run.address, run.span)?;
+                Ok(prepared.push_strided(region, Stride { offset, step: run.step }, run.len, run.count)?)
+            })
+        })?;
+        Ok(PreparedList(Side::Remote(prepared, map.peer.clone())))
+    }
+}
+
+/// `count` blocks of `len` bytes, `step` apart, that reach over `span` bytes.
+struct Run {
+    address: u64,
+    len: u64,
+    step: u64,
+    count: usize,
+    span: u64,
+}
+
+fn each_run<P>(numbers: &[u64], strided: bool, mut into: P, push: impl Fn(&mut P, Run) -> Result<()>) -> Result<P> {
+    for (index, row) in numbers.chunks_exact(if strided { 5 } else { 3 }).enumerate() {
+        let (address, len) = (row[0], row[1]);
+        let (step, count) = if strided { (row[3], row[4]) } else { (len, 1) };
+        if count == 0 || step < len {
+            let shape = format!("{count} blocks of {len} bytes, {step} bytes apart");
+            return Err(Error::invalid(format!("descriptor {index} is empty or overlaps itself: {shape}")));
+        }
+        let span = step.saturating_mul(count - 1).saturating_add(len);
+        push(&mut into, Run { address, len, step, count: count as usize, span })?;
+    }
+    Ok(into)
+}
+
+/// A batch and its peer. Posting it again costs nothing for each range.
+#[pyclass(frozen, module = "polyrail._native")]
+pub struct Request {
+    peer: Peer,
+    write: bool,
+    state: Mutex<State>,
+}
+
+struct State {
+    /// `None` once released.
+    batch: Option<Arc<Batch>>,
+    posted: Option<Posted>,
+    /// A post has begun, and its end has not been seen.
+    active: bool,
+}
+
+#[derive(Clone)]
+struct Posted {
+    transfer: Transfer,
+    at: Instant,
+    took: Duration,
+}
+
+impl Request {
+    fn new(peer: &Peer, write: bool, batch: Batch) -> Request {
+        let state = State { batch: Some(Arc::new(batch)), posted: None, active: false };
+        Request { peer: peer.clone(), write, state: Mutex::new(state) }
+    }
+
+    fn posted(&self) -> Result<Option<Posted>> {
+        let state = lock(&self.state);
+        state.batch.as_ref().ok_or_else(released)?;
+        Ok(state.posted.clone())
+    }
+}
+
+#[pymethods]
+impl Request {
+    /// From two lists of (address, length, device).
+    #[staticmethod]
+    fn between(
+        write: bool,
+        local: &LocalMap,
+        local_triples: &Bound<'_, PyAny>,
+        remote: &RemoteMap,
+        remote_triples: &Bound<'_, PyAny>,
+    ) -> Result<Request> {
+        let (near, far) = (integers(local_triples)?, integers(remote_triples)?);
+        let (near, far) = (near.as_chunks::<3>().0, far.as_chunks::<3>().0);
+        equal_lengths(&[near.len(), far.len()])?;
+        if let Some(index) = near.iter().zip(far).position(|(near, far)| near[1] != far[1]) {
+            let (near, far) = (near[index][1], far[index][1]);
+            return Err(Error::invalid(format!("descriptor {index} has {near} bytes locally and {far} remotely")));
+        }
+        let ranges = near.iter().zip(far).map(|(near, far)| (near[0], far[0], near[1]));
+        let batch = translate(write, &local.regions(), &remote.regions(), remote.peer.name(), ranges)?;
+        Ok(Request::new(&remote.peer, write, batch))
+    }
+
+    /// From pairs of indices into two prepared lists.
+    #[staticmethod]
+    fn picked(
+        write: bool,
+        local: &PreparedList,
+        local_indices: &Bound<'_, PyAny>,
+        remote: &PreparedList,
+        remote_indices: &Bound<'_, PyAny>,
+    ) -> Result<Request> {
+        let (Side::Local(local), Side::Remote(remote, peer)) = (&local.0, &remote.0) else {
+            return Err(Error::invalid("the first list must be prepared as the local side, and the second as remote"));
+        };
+        let (near, far) = (integers(local_indices)?, integers(remote_indices)?);
+        equal_lengths(&[near.len(), far.len()])?;
+        if near.is_empty() {
+            return Err(Error::invalid("the lists of indices are empty"));
+        }
+        for (indices, len) in [(&near, local.len()), (&far, remote.len())] {
+            if let Some(index) = indices.iter().find(|&&index| index >= len as u64) {
+                return Err(Error::invalid(format!("index {index} is outside a list of {len} descriptors")));
+            }
+        }
+        let mut batch = batch::empty(write);
+        batch.reserve(near.len());
+        batch.push_prepared(local, remote, near.iter().zip(&far).map(|(&near, &far)| (near as usize, far as usize)))?;
+        Ok(Request::new(peer, write, batch))
+    }
+
+    /// Replaces the notification of later posts.
+    fn set_notification(&self, message: &[u8]) -> Result<()> {
+        let mut state = lock(&self.state);
+        Ok(Arc::make_mut(state.batch.as_mut().ok_or_else(released)?).set_notification(Some(message))?)
+    }
+
+    /// Starts it, unless it is still running: then the answer is false. `message` replaces its notification.
+    fn post(&self, py: Python<'_>, message: Option<&[u8]>) -> Result<bool> {
+        let at = Instant::now();
+        // The last post may have ended unseen. How it ended no longer matters.
+        if lock(&self.state).active {
+            let _ = self.poll(py);
+        }
+        let batch = {
+            let state = &mut *lock(&self.state);
+            let batch = state.batch.as_mut().ok_or_else(released)?;
+            if state.active {
+                return Ok(false);
+            }
+            if message.is_some() {
+                Arc::make_mut(batch).set_notification(message)?;
+            }
+            (state.posted, state.active) = (None, true);
+            batch.clone()
+        };
+        let transfer = py.detach(|| self.peer.submit(&batch));
+        let mut state = lock(&self.state);
+        state.active = transfer.is_ok();
+        state.posted = Some(Posted { transfer: transfer?, at, took: at.elapsed() });
+        Ok(true)
+    }
+
+    /// Whether the last post has succeeded; `None` if there was none. Raises if it failed.
+    fn poll(&self, py: Python<'_>) -> Result<Option<bool>> {
+        let Some(Posted { transfer, at, .. }) = self.posted()? else { return Ok(None) };
+        let Some(outcome) = py.detach(|| transfer.test()) else { return Ok(Some(false)) };
+        let mut state = lock(&self.state);
+        if state.active && state.posted.as_ref().is_some_and(|posted| posted.at == at) {
+            state.active = false;
+            if let (Ok(()), Some(batch)) = (&outcome, &state.batch) {
+                log_moved(self.write, batch.bytes(), &self.peer);
+            }
+        }
+        outcome?;
+        Ok(Some(true))
+    }
+
+    /// Of the last post: seconds since, seconds to post, seconds to the end, bytes, ranges.
+    #[expect(clippy::type_complexity, reason = "a Python tuple")]
+    fn telemetry(&self) -> Result<Option<(f64, f64, f64, u64, usize)>> {
+        let Some(Posted { transfer, at, took }) = self.posted()? else { return Ok(None) };
+        let batch = lock(&self.state).batch.clone().ok_or_else(released)?;
+        let [age, post, whole] = [at.elapsed(), took, took.max(transfer.elapsed())].map(|time| time.as_secs_f64());
+        Ok(Some((age, post, whole, batch.bytes(), batch.ranges())))
+    }
+
+    /// Cancels it if it is running, and frees it.
+    fn release(&self, py: Python<'_>) {
+        let running = {
+            let mut state = lock(&self.state);
+            state.batch = None;
+            state.posted.take().filter(|_| state.active)
+        };
+        if let Some(Err(error)) = running.map(|posted| py.detach(|| posted.transfer.cancel()))
+            && error.effect() == Effect::Unknown
+        {
+            log::warn!(target: "polyrail::compat", "a released write may still reach its target: {error}");
+        }
+    }
+}
+
+impl Drop for Request {
+    fn drop(&mut self) {
+        Python::try_attach(|py| self.release(py));
+    }
+}
+
+fn released() -> Error {
+    Error::invalid("the transfer handle has been released")
+}

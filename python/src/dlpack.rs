@@ -1,0 +1,100 @@
+//! Host memory behind a DLPack object, such as a torch tensor.
+
+use std::ffi::c_void;
+
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::{IntoPyDict, PyCapsule};
+
+use crate::error::{Error, Result};
+use crate::memory::{Memory, not_contiguous};
+
+/// `kDLCPU`, `kDLCUDAHost` and `kDLROCMHost`.
+const HOST_DEVICES: [i32; 3] = [1, 3, 11];
+const READ_ONLY: u64 = 1;
+const COPIED: u64 = 2;
+
+#[repr(C)]
+struct Tensor {
+    data: *mut c_void,
+    device_type: i32,
+    device_id: i32,
+    dimensions: i32,
+    type_code: u8,
+    bits: u8,
+    lanes: u16,
+    shape: *const i64,
+    strides: *const i64,
+    byte_offset: u64,
+}
+
+#[repr(C)]
+struct Versioned {
+    major: u32,
+    minor: u32,
+    context: *mut c_void,
+    deleter: *mut c_void,
+    flags: u64,
+    tensor: Tensor,
+}
+
+/// The capsule is kept unconsumed as the owner, so its own destructor lets the tensor go.
+pub fn memory(object: &Bound<'_, PyAny>) -> Result<Memory> {
+    let capsule = export(object)?;
+    let (tensor, flags) = if let Ok(pointer) = capsule.pointer_checked(Some(c"dltensor_versioned")) {
+        let pointer = pointer.cast::<Versioned>();
+        // SAFETY: every version of this structure starts with its major version.
+        let major = unsafe { pointer.cast::<u32>().read() };
+        if major != 1 {
+            return Err(Error::invalid(format!("DLPack version {major} is not supported")));
+        }
+        // SAFETY: the name and the version say what it points to, and the capsule keeps that alive.
+        let versioned = unsafe { pointer.as_ref() };
+        (&versioned.tensor, versioned.flags)
+    } else {
+        // SAFETY: a capsule of this name points to a structure that starts with a tensor, and keeps it alive.
+        (unsafe { capsule.pointer_checked(Some(c"dltensor"))?.cast::<Tensor>().as_ref() }, 0)
+    };
+    if !HOST_DEVICES.contains(&tensor.device_type) {
+        let device = tensor.device_type;
+        return Err(Error::invalid(format!("only host memory can be registered, not DLPack device type {device}")));
+    }
+    if flags & COPIED != 0 {
+        return Err(Error::invalid("the object exported a copy of its memory, which peers would change in vain"));
+    }
+    Ok(Memory {
+        address: tensor.data as usize + tensor.byte_offset as usize,
+        len: contiguous_bytes(tensor).ok_or_else(not_contiguous)?,
+        writable: flags & READ_ONLY == 0,
+        owner: Box::new(capsule.unbind()),
+    })
+}
+
+fn export<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyCapsule>> {
+    let py = object.py();
+    // torch exports no tensor that tracks gradients; a detached one shares its memory.
+    let tracked = object.getattr_opt("requires_grad")?.map_or(Ok(false), |flag| flag.is_truthy())?;
+    let object = if tracked { object.call_method0("detach")? } else { object.clone() };
+    let capsule = match object.call_method("__dlpack__", (), Some(&[("max_version", (1, 0))].into_py_dict(py)?)) {
+        Err(error) if error.is_instance_of::<PyTypeError>(py) => object.call_method0("__dlpack__"),
+        capsule => capsule,
+    };
+    Ok(capsule?.cast_into()?)
+}
+
+/// The tensor's size, if some order of its axes covers its memory without gap or overlap.
+fn contiguous_bytes(tensor: &Tensor) -> Option<usize> {
+    let column = |start: *const i64| match usize::try_from(tensor.dimensions) {
+        // SAFETY: a shape or stride pointer that is not null has one entry for each dimension.
+        Ok(dimensions) if !start.is_null() => unsafe { std::slice::from_raw_parts(start, dimensions) },
+        _ => &[],
+    };
+    let (shape, strides) = (column(tensor.shape), column(tensor.strides));
+    let items = shape.iter().try_fold(1usize, |items, &extent| items.checked_mul(extent.try_into().ok()?))?;
+    if items > 0 {
+        let mut axes: Vec<_> = strides.iter().zip(shape).filter(|&(_, &extent)| extent > 1).collect();
+        axes.sort_unstable();
+        axes.into_iter().try_fold(1, |dense, (&stride, &extent)| (stride == dense).then(|| dense * extent))?;
+    }
+    Some(items.checked_mul(usize::from(tensor.bits) * usize::from(tensor.lanes))?.div_ceil(8))
+}

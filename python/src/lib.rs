@@ -1,0 +1,54 @@
+//! `polyrail._native`: the engine's API for Python, and the address translation that the drop-ins share.
+//!
+//! Two rules keep it free of deadlocks, at exit and after `fork` too:
+//! - Engine threads never touch Python. Objects that own registered memory are held here, not in the engine.
+//! - Locks that callers share are taken only with the GIL held, and released before it is.
+
+mod batch;
+mod compat;
+mod dlpack;
+mod engine;
+mod error;
+mod integers;
+mod lifetime;
+mod memory;
+mod peer;
+mod region;
+mod transfer;
+mod wait;
+mod watch;
+
+use std::ffi::OsString;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use pyo3::prelude::*;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Runs the `polyrail` command. `restart` is how it starts another copy of itself.
+#[pyfunction]
+fn run_command(py: Python<'_>, arguments: Vec<OsString>, restart: Vec<OsString>) -> u8 {
+    let extra_commands = vec![("compat", "Run a program with Polyrail in place of NIXL and Mooncake")];
+    py.detach(|| polyrail_cli::run(arguments, &polyrail_cli::Launcher { restart, extra_commands }))
+}
+
+#[pymodule(gil_used = true)]
+mod _native {
+    #[pymodule_export]
+    use crate::{
+        batch::Batch,
+        compat::{Directory, Job, LocalMap, PreparedList, RemoteMap, Request, flatten_triples, read_manifest},
+        engine::Engine,
+        lifetime::close_all,
+        peer::Peer,
+        region::{Region, RemoteRegion},
+        run_command,
+        transfer::Transfer,
+        watch::{Bell, Watch},
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

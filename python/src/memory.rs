@@ -1,0 +1,88 @@
+//! Finds the bytes behind a Python object, and keeps them in place.
+
+use std::ffi::{CStr, c_char};
+
+use pyo3::exceptions::PyTypeError;
+use pyo3::ffi;
+use pyo3::prelude::*;
+
+use crate::dlpack;
+use crate::error::{Error, Result};
+
+/// Host memory that stays valid while `owner` lives.
+pub struct Memory {
+    pub address: usize,
+    pub len: usize,
+    pub writable: bool,
+    pub owner: Box<dyn Send + Sync>,
+}
+
+impl Memory {
+    pub fn of(object: &Bound<'_, PyAny>) -> Result<Memory> {
+        // SAFETY: `object` is alive.
+        if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0 {
+            from_buffer(object)
+        } else if object.hasattr("__dlpack__")? {
+            dlpack::memory(object)
+        } else {
+            let found = object.get_type().name()?;
+            Err(PyTypeError::new_err(format!("expected an array, a tensor or a buffer, not {found}")).into())
+        }
+    }
+}
+
+/// Lets a forked child keep an allocated region's pages, since arrays that view them would crash it otherwise.
+pub fn keep_across_fork(region: &polyrail::Region) {
+    // SAFETY: the advice changes no contents, and the range is the region's own mapping.
+    unsafe { libc::madvise(region.as_ptr().cast(), region.len(), libc::MADV_DOFORK) };
+}
+
+pub fn not_contiguous() -> Error {
+    Error::invalid("the memory is not contiguous: register the array that it is a view of, or a contiguous copy")
+}
+
+fn from_buffer(object: &Bound<'_, PyAny>) -> Result<Memory> {
+    // NumPy has no format string for some types, such as bfloat16, and then exports only if none is asked for.
+    let export = Export::new(object, ffi::PyBUF_RECORDS_RO).or_else(|_| Export::new(object, ffi::PyBUF_STRIDES))?;
+    let view = &*export.0;
+    // SAFETY: the view is filled in, and its format is null or a C string.
+    let (contiguous, format) = unsafe {
+        let format = if view.format.is_null() { c"B" } else { CStr::from_ptr(view.format) };
+        (ffi::PyBuffer_IsContiguous(view, b'A' as c_char) != 0, format)
+    };
+    if !contiguous {
+        return Err(not_contiguous());
+    }
+    // Field names sit between colons; `O` elsewhere is a pointer to a Python object.
+    if format.to_bytes().split(|&byte| byte == b':').step_by(2).any(|codes| codes.contains(&b'O')) {
+        return Err(Error::invalid("the array holds Python objects, whose bytes mean nothing to a peer"));
+    }
+    let (address, len, writable) = (view.buf as usize, view.len as usize, view.readonly == 0);
+    Ok(Memory { address, len, writable, owner: Box::new(export) })
+}
+
+/// A held buffer export. Boxed, because exporters may point into the view itself.
+struct Export(Box<ffi::Py_buffer>);
+
+// SAFETY: after it is made, the view is used only to release it, with the GIL.
+unsafe impl Send for Export {}
+// SAFETY: as above.
+unsafe impl Sync for Export {}
+
+impl Export {
+    fn new(object: &Bound<'_, PyAny>, flags: i32) -> PyResult<Export> {
+        let mut view = Box::new(ffi::Py_buffer::new());
+        // SAFETY: `object` is alive and `view` is writable.
+        match unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), &mut *view, flags) } {
+            0 => Ok(Export(view)),
+            _ => Err(PyErr::fetch(object.py())),
+        }
+    }
+}
+
+impl Drop for Export {
+    fn drop(&mut self) {
+        // SAFETY: the view was filled in by `PyObject_GetBuffer`, and is released once.
+        Python::try_attach(|_| unsafe { ffi::PyBuffer_Release(&mut *self.0) });
+    }
+}

@@ -1,0 +1,141 @@
+"""Opt-in: two `vllm serve` processes on a CPU hand over a KV cache under `polyrail compat run`."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from urllib.request import ProxyHandler, Request, build_opener
+
+import pytest
+
+from support import MIB, eventually, free_port
+
+pytestmark = pytest.mark.timeout(900)
+
+ENVIRONMENT = {
+    "DO_NOT_TRACK": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "OMP_NUM_THREADS": "1",
+    "POLYRAIL_LOG": "warn,polyrail::compat=debug",
+    "TORCHDYNAMO_DISABLE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+}
+OPTIONS = [
+    "--served-model-name=model",
+    "--host=127.0.0.1",
+    "--dtype=float32",
+    "--enforce-eager",
+    "--max-model-len=1024",
+    "--max-num-seqs=4",
+    "--max-num-batched-tokens=1024",
+    f"--kv-cache-memory-bytes={256 * MIB}",
+    "--gpu-memory-utilization=0.15",
+]
+# vLLM's Mooncake connector asks for the current accelerator, which raises on a CPU.
+NO_ACCELERATOR = """
+import sys
+if "multiprocessing" in " ".join(sys.orig_argv) or "serve" in sys.orig_argv:
+    import torch
+    torch.accelerator.current_device_index = lambda: 0
+"""
+
+
+class Server:
+    def __init__(self, options, folder, connector, role):
+        self.url, self.log = f"http://127.0.0.1:{(port := free_port())}", folder / f"{role}.log"
+        config = {
+            "kv_connector": connector,
+            "kv_role": role,
+            "engine_id": role,
+            "kv_buffer_device": "cpu",
+            "kv_load_failure_policy": "fail",
+        }
+        serve = [
+            options.vllm,
+            "serve",
+            options.vllm_model,
+            f"--port={port}",
+            "--kv-transfer-config",
+            json.dumps(config),
+        ]
+        environment = {"PYTHONPATH": str(folder), "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()), **ENVIRONMENT}
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "polyrail", "compat", "run", "--", *serve, *OPTIONS],
+                env={**os.environ, **environment},
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def stop(self):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+    def request(self, path, data=None, **headers):
+        with build_opener(ProxyHandler({})).open(Request(self.url + path, data, headers), timeout=120) as response:
+            return response.read()
+
+    def ready(self):
+        assert self.process.poll() is None, self.log.read_text()
+        with contextlib.suppress(OSError):
+            return self.request("/health") is not None
+
+    def complete(self, prompt, tokens, request_id, handover=None):
+        body = {
+            "model": "model",
+            "prompt": prompt,
+            "max_tokens": tokens,
+            "temperature": 0,
+            "kv_transfer_params": handover,
+        }
+        headers = {"Content-Type": "application/json", "X-Request-Id": request_id}
+        return json.loads(self.request("/v1/completions", json.dumps(body).encode(), **headers))
+
+    def bytes_moved(self):
+        return sum(map(int, re.findall(r"polyrail::compat.* (?:read|wrote) (\d+) bytes", self.log.read_text())))
+
+
+def hand_over(connector, prefill, decode, prompt):
+    name = uuid.uuid4().hex
+    if connector != "MooncakeConnector":
+        first = prefill.complete(prompt, 1, name, {"do_remote_decode": True, "do_remote_prefill": False})
+        return decode.complete(prompt, 12, name, first["kv_transfer_params"])
+    source = {"remote_engine_id": "kv_producer", "remote_bootstrap_addr": "http://127.0.0.1:8998"}
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(prefill.complete, prompt, 1, name, {"do_remote_decode": True, "transfer_id": name})
+        answer = decode.complete(prompt, 12, name, {"do_remote_prefill": True, "transfer_id": name, **source})
+        first.result()
+        return answer
+
+
+@pytest.mark.parametrize("connector", ["NixlConnector", "NixlPushConnector", "MooncakeConnector"])
+def test_the_second_server_continues_as_the_first_would(pytestconfig, tmp_path, request, connector):
+    options = pytestconfig.option
+    if not (options.vllm and options.vllm_model):
+        pytest.skip("opt-in: give --vllm and --vllm-model")
+    if connector == "MooncakeConnector":
+        (tmp_path / "sitecustomize.py").write_text(NO_ACCELERATOR)
+    servers = []
+    for role in "kv_producer", "kv_consumer":
+        servers.append(Server(options, tmp_path, connector, role))
+        request.addfinalizer(servers[-1].stop)
+    eventually(lambda: all(server.ready() for server in servers), seconds=480, pause=1)
+
+    prefill, decode = servers
+    filler = "".join(f"Shelf {number} holds plain boxes. " for number in range(30))
+    prompt = f"The secret word is walnut. {filler}As said at the start, the secret word is"
+    answer = hand_over(connector, prefill, decode, prompt)
+    # vLLM's hit counters rise even when wrong bytes arrive, so the text is the proof.
+    assert answer["choices"][0]["text"] == prefill.complete(prompt, 12, "reference")["choices"][0]["text"]
+    assert prefill.bytes_moved() + decode.bytes_moved() > MIB

@@ -1,0 +1,78 @@
+"""The wheel, installed in a fresh environment outside the checkout."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from support import ROOT
+
+pytestmark = pytest.mark.timeout(600)
+
+
+def run(*command, **options):
+    result = subprocess.run(command, capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """Runs a command of an environment that has the wheel and NumPy, and nothing else."""
+    folder = tmp_path_factory.mktemp("wheel")
+    run(sys.executable, "-m", "maturin", "build", "--offline", "--out", folder, cwd=ROOT)
+    [wheel] = folder.glob("polyrail-*-cp311-abi3-*.whl")
+    run(sys.executable, "-m", "venv", "--without-pip", folder / "env")
+    run(sys.executable, "-m", "pip", "--python", folder / "env/bin/python", "install", "--no-index", wheel)
+    [site] = folder.glob("env/lib/python*/site-packages")
+    for part in Path(np.__file__).parents[1].glob("numpy*"):
+        (site / part.name).symlink_to(part)
+    environment = {"PATH": f"{folder}/env/bin:{os.defpath}", "POLYRAIL_RAILS": "lo"}
+    return lambda *command: run(*command, cwd=folder, env=environment)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_the_examples_run(installed, page):
+    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+    assert any("assert" in block for block in blocks)
+    for block in blocks:
+        installed("python", "-c", block)
+
+
+def test_a_plain_install_shadows_nothing_and_imports_little(installed):
+    code = """
+import importlib.util, sys, polyrail
+print([name for name in ("nixl", "mooncake") if importlib.util.find_spec(name)], {"numpy", "torch"} & set(sys.modules))
+"""
+    assert installed("python", "-c", code) == "[] set()\n"
+
+
+def test_all_front_doors_share_a_process_and_load_no_accelerator_library(installed):
+    code = """
+import ctypes, polyrail
+from mooncake.engine import TransferEngine
+from nixl import nixl_agent
+
+memory = ctypes.create_string_buffer(b"from NIXL", 64)
+agent, engine = nixl_agent("agent"), TransferEngine()
+agent.register_memory([(ctypes.addressof(memory), 64, 0, "")], "DRAM")
+engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "")
+engine.register_memory(ctypes.addressof(memory), 64)
+with polyrail.Engine("127.0.0.1", transports=["tcp"]) as own:
+    peer, copy = own.connect(f"127.0.0.1:{engine.get_rpc_port()}"), own.allocate(9)
+    peer.read(copy, peer.regions()[0]).wait()
+    print(bytes(copy), open("/proc/self/maps").read())
+"""
+    output = installed("polyrail", "compat", "run", "--", "python", "-c", code)
+    assert output.startswith("b'from NIXL'")
+    assert not re.findall(r"lib(?:cuda|ibverbs|fabric|ucp)\S*", output)
+
+
+def test_the_stubs_match_the_extension(tmp_path):
+    (tmp_path / "allowed").write_text(r"polyrail\._native\.(__all__|Region\.__buffer__|Transfer\.__class_getitem__)")
+    options = "--mypy-config-file=pyproject.toml", f"--allowlist={tmp_path / 'allowed'}"
+    run(sys.executable, "-m", "mypy.stubtest", "polyrail._native", *options, cwd=ROOT)
