@@ -1,0 +1,165 @@
+//! Questions to a listener from a caller that accepts no connection.
+//!
+//! A question is a notification: a random ticket, then 64-bit words. The listener posts each answer, one word, on a
+//! board of recent answers, which the caller reads until its ticket shows. The board's label names the service and
+//! the version of its questions.
+
+use std::hash::{BuildHasher, RandomState};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use polyrail::{Engine, Peer, Region, RemoteRegion, Rights};
+
+use crate::{net, stop};
+
+const SLOTS: usize = 128;
+/// A ticket, an answer, and a seal over both that exposes a slot read while it was being written.
+const SLOT_BYTES: usize = 24;
+const BOARD_BYTES: usize = SLOTS * SLOT_BYTES;
+/// On a busy listener an answer can leave the board unread, so a question is repeated this often.
+const REPEAT_AFTER: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_millis(10);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Service {
+    Bench,
+    Files,
+}
+
+impl Service {
+    fn label(self) -> &'static str {
+        match self {
+            Service::Bench => "polyrail bench 1",
+            Service::Files => "polyrail serve 1",
+        }
+    }
+
+    fn command(self) -> &'static str {
+        match self {
+            Service::Bench => "`polyrail bench --listen`",
+            Service::Files => "`polyrail serve`",
+        }
+    }
+
+    /// Picks this service's board from a peer's regions, or says what the peer runs instead.
+    fn find_board(self, regions: &[RemoteRegion]) -> Result<&RemoteRegion> {
+        let Some(board) = regions.iter().find(|region| region.label().starts_with("polyrail ")) else {
+            bail!("the peer is not running {}, or is still starting", self.command());
+        };
+        match [Service::Bench, Service::Files].into_iter().find(|service| service.label() == board.label()) {
+            Some(service) if service == self => Ok(board),
+            Some(other) => bail!("the peer is running {}, not {}", other.command(), self.command()),
+            None => bail!("the peer speaks \"{}\" and this command speaks \"{}\"", board.label(), self.label()),
+        }
+    }
+}
+
+pub fn random() -> u64 {
+    RandomState::new().hash_one(())
+}
+
+/// Scrambles a word, one to one.
+pub fn mix(word: u64) -> u64 {
+    let word = (word ^ (word >> 32)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    word ^ (word >> 29)
+}
+
+fn seal(ticket: u64, answer: u64) -> u64 {
+    !mix(mix(ticket) ^ answer)
+}
+
+fn to_bytes(words: &[u64]) -> Vec<u8> {
+    words.iter().flat_map(|word| word.to_le_bytes()).collect()
+}
+
+fn to_words(bytes: &[u8]) -> Vec<u64> {
+    bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect()
+}
+
+/// The listener's side.
+pub struct Desk<'a> {
+    engine: &'a Engine,
+    board: Region,
+}
+
+impl<'a> Desk<'a> {
+    pub fn open(engine: &'a Engine, service: Service) -> Result<Self> {
+        let board = engine.register(vec![0; BOARD_BYTES], Rights::Read)?;
+        board.set_label(service.label())?;
+        Ok(Desk { engine, board })
+    }
+
+    /// Answers questions until a stop is requested. `answer` gets the caller's incarnation and the question.
+    pub fn attend(self, mut answer: impl FnMut(u64, &[u64]) -> u64) -> Result<()> {
+        let mut posted = [None; SLOTS];
+        let mut slot = 0;
+        while stop::status().is_none() {
+            let Some(notification) = self.engine.wait_notification(stop::CHECK_INTERVAL)? else { continue };
+            let words = to_words(&notification.message);
+            let Some((&ticket, question)) = words.split_first() else { continue };
+            if !posted.contains(&Some(ticket)) {
+                let answer = answer(notification.incarnation, question);
+                self.board.write_from(slot * SLOT_BYTES, &to_bytes(&[ticket, answer, seal(ticket, answer)]))?;
+                posted[slot] = Some(ticket);
+                slot = (slot + 1) % SLOTS;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The caller's side.
+pub struct Caller {
+    peer: Peer,
+    board: RemoteRegion,
+    copy: Region,
+    timeout: Duration,
+}
+
+impl Caller {
+    /// `regions` are the peer's.
+    pub fn new(engine: &Engine, peer: &Peer, regions: &[RemoteRegion], service: Service) -> Result<Self> {
+        let board = service.find_board(regions)?.clone();
+        let copy = engine.register(vec![0; BOARD_BYTES], Rights::None)?;
+        Ok(Caller { peer: peer.clone(), board, copy, timeout: net::settings()?.timeout })
+    }
+
+    /// The listener may hear the question more than once.
+    pub fn ask(&self, question: &[u64]) -> Result<u64> {
+        let ticket = random();
+        let message = to_bytes(&[&[ticket], question].concat());
+        let started = Instant::now();
+        loop {
+            stop::wait(&self.peer.notify(&message)?)?;
+            let asked = Instant::now();
+            while asked.elapsed() < REPEAT_AFTER {
+                if let Some(answer) = self.look_up(ticket)? {
+                    return Ok(answer);
+                }
+                ensure!(started.elapsed() < self.timeout, "the peer did not answer within {:?}", self.timeout);
+                thread::sleep((started.elapsed() / 8).min(LONGEST_PAUSE));
+            }
+        }
+    }
+
+    /// Sends a question whose answer does not matter, and waits only briefly for it to arrive.
+    pub fn tell(&self, question: &[u64]) {
+        if let Ok(transfer) = self.peer.notify(&to_bytes(&[&[random()], question].concat())) {
+            transfer.wait_for(stop::CHECK_INTERVAL);
+        }
+    }
+
+    fn look_up(&self, ticket: u64) -> Result<Option<u64>> {
+        stop::wait(&self.peer.read(&self.copy, 0, &self.board, 0, BOARD_BYTES)?)?;
+        let mut board = [0; BOARD_BYTES];
+        self.copy.read_into(0, &mut board)?;
+        let words = to_words(&board);
+        let ours = words
+            .as_chunks()
+            .0
+            .iter()
+            .find(|&&[posted, answer, sealed]| posted == ticket && sealed == seal(ticket, answer));
+        Ok(ours.map(|&[_, answer, _]| answer))
+    }
+}

@@ -1,0 +1,137 @@
+//! `polyrail serve`.
+
+use std::fs::{self, File, Metadata};
+use std::io::Read;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use polyrail::{Engine, Region, Rights};
+use rustix::fs::{Mode, OFlags};
+use serde_json::json;
+
+use super::manifest::{self, Entry, Extent, PERMISSION_BITS};
+use super::walk::{self, Found};
+use super::{MANIFEST_LABEL, NONE_CHANGED};
+use crate::desk::{Desk, Service};
+use crate::{net, stop, text};
+
+/// A process may have only some 65,000 mappings, so files up to this size are copied into shared regions instead.
+const MOST_PACKED_FILE_BYTES: u64 = 64 << 10;
+const PACK_BYTES: usize = 4 << 20;
+
+/// Offer files and folders for `polyrail pull` to copy
+#[derive(clap::Args)]
+#[command(after_help = "\
+Each PATH is offered, read-only, under its last name, until you press Ctrl-C.
+Symbolic links are followed wherever they lead. A file that changes meanwhile
+is refused to pullers; start again to offer its new contents.
+
+Beyond loopback, set POLYRAIL_TOKEN to the same secret on both machines.
+It keeps strangers out, but the files travel unencrypted.
+
+Examples:
+  node1$ POLYRAIL_TOKEN=secret polyrail serve models/llama notes.txt
+  node2$ POLYRAIL_TOKEN=secret polyrail pull node1
+
+  polyrail serve --listen 127.0.0.1:9000 data   to this machine only")]
+pub struct Options {
+    /// Files and folders to offer
+    #[arg(value_name = "PATH", required = true)]
+    paths: Vec<PathBuf>,
+
+    /// Where pullers connect; port 7440 if none is given. Any address but loopback uses every interface
+    #[arg(long, value_name = "ADDR[:PORT]", default_value = net::EVERY_INTERFACE)]
+    listen: String,
+
+    /// Listen beyond loopback without POLYRAIL_TOKEN: anyone who can connect may read the files
+    #[arg(long)]
+    no_token: bool,
+
+    /// Print one JSON object when ready
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let engine = net::listen(&options.listen, options.no_token)?;
+    let found = walk::walk(&options.paths)?;
+    let mut shelf = Shelf { engine: &engine, regions: Vec::new(), pack: None };
+    let entries = found.iter().map(|found| shelf.entry(found)).collect::<Result<Vec<_>>>()?;
+    let manifest = engine.register(manifest::encode(&entries)?, Rights::Read)?;
+    manifest.set_label(MANIFEST_LABEL)?;
+    let desk = Desk::open(&engine, Service::Files)?;
+
+    let address = engine.address().to_string();
+    let files = entries.iter().filter(|entry| entry.contents.is_some()).count();
+    let bytes: u64 = entries.iter().map(Entry::len).sum();
+    text::print(&if options.json {
+        json!({ "address": address, "files": files, "bytes": bytes }).to_string()
+    } else {
+        let (files, size) = (text::count(files, "file"), text::size(bytes));
+        format!("Serving {files}, {size}, until stopped. On the other machine, run:\n  polyrail pull {address}")
+    })?;
+
+    desk.attend(|_, indices| {
+        let has_changed = |&index: &u64| found.get(index as usize).is_none_or(has_changed);
+        indices.iter().copied().find(has_changed).unwrap_or(NONE_CHANGED)
+    })
+}
+
+/// The change time catches a writer that puts the modification time back.
+fn version(file: &Metadata) -> impl PartialEq {
+    (file.dev(), file.ino(), file.len(), file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec())
+}
+
+fn has_changed(found: &Found) -> bool {
+    !fs::metadata(&found.source).is_ok_and(|now| version(&now) == version(&found.metadata))
+}
+
+/// Keeps the regions that hold the files.
+struct Shelf<'a> {
+    engine: &'a Engine,
+    regions: Vec<Region>,
+    /// The region that small files are being added to, and how much of it is used.
+    pack: Option<(usize, usize)>,
+}
+
+impl Shelf<'_> {
+    fn entry(&mut self, found: &Found) -> Result<Entry> {
+        stop::check()?;
+        let contents = found.metadata.is_file().then(|| self.add(found)).transpose();
+        let contents = contents.with_context(|| format!("cannot serve {}", text::path(&found.source)))?;
+        Ok(Entry { path: found.name.clone(), mode: found.metadata.mode() as u16 & PERMISSION_BITS, contents })
+    }
+
+    fn add(&mut self, found: &Found) -> Result<Extent> {
+        // NONBLOCK: opening would hang if a pipe has taken the file's place since the walk.
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let file = File::from(rustix::fs::open(&found.source, flags, Mode::empty())?);
+        match found.metadata.len() {
+            0 => Ok(Extent::default()),
+            len @ ..=MOST_PACKED_FILE_BYTES => self.pack(file, len as usize),
+            len => {
+                let region = self.engine.register_file(&file)?;
+                // A file that has shrunk since the walk is refused later, as changed.
+                let extent = Extent { region: region.descriptor().id(), offset: 0, len: len.min(region.len() as u64) };
+                self.regions.push(region);
+                Ok(extent)
+            }
+        }
+    }
+
+    fn pack(&mut self, file: File, len: usize) -> Result<Extent> {
+        let mut bytes = Vec::with_capacity(len);
+        file.take(len as u64).read_to_end(&mut bytes)?;
+        let (index, offset) = match self.pack {
+            Some((index, used)) if used + len <= PACK_BYTES => (index, used),
+            _ => {
+                self.regions.push(self.engine.register(vec![0; PACK_BYTES], Rights::Read)?);
+                (self.regions.len() - 1, 0)
+            }
+        };
+        self.regions[index].write_from(offset, &bytes)?;
+        self.pack = Some((index, offset + bytes.len()));
+        Ok(Extent { region: self.regions[index].descriptor().id(), offset: offset as u64, len: bytes.len() as u64 })
+    }
+}

@@ -1,0 +1,154 @@
+//! `polyrail rails`, and the share of traffic that each rail carried.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use polyrail::{Engine, LaneReport, RailReport};
+use serde_json::{Value, json};
+
+use crate::{net, text};
+
+const SURVEY_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// Show which rails and lanes are used, and why the others are not
+#[derive(clap::Args)]
+#[command(after_help = "\
+A rail is one way out of this machine. A lane joins one to a rail of the peer.
+
+Examples:
+  polyrail rails                           this machine's rails
+  polyrail rails node1                     and the lanes that reach node1
+  POLYRAIL_RAILS=eth1,eth2 polyrail rails  try a choice of rails")]
+pub struct Options {
+    /// Also try the lanes to this peer: `polyrail serve`, `polyrail bench --listen` or any other engine
+    #[arg(value_name = "HOST[:PORT]")]
+    host: Option<String>,
+
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let (rails, lanes) = match &options.host {
+        None => (Engine::builder().settings(net::settings()?).dial_only().start()?.rails(), None),
+        Some(host) => {
+            let (engine, peer) = net::dial(host)?;
+            (engine.rails(), Some(peer.survey(SURVEY_TIMEOUT)?))
+        }
+    };
+    if options.json {
+        let mut report = json!({ "rails": rails.iter().map(rail_json).collect::<Value>() });
+        if let Some(lanes) = lanes {
+            report["lanes"] = lanes.iter().map(lane_json).collect();
+        }
+        return text::print(&report.to_string());
+    }
+    let header = ["rail", "transport", "address", "claimed Mbit/s", "state"];
+    text::print(&text::table("<<<><", &header, rails.iter().map(rail_row)))?;
+    if let Some(lanes) = lanes {
+        let header = ["local rail", "remote rail", "transport", "state"];
+        text::print(&format!("\n{}", text::table("<<<<", &header, lanes.iter().map(lane_row))))?;
+    }
+    Ok(())
+}
+
+fn rail_row(rail: &RailReport) -> Vec<String> {
+    let address = rail.address.map_or("-".into(), |address| address.to_string());
+    let speed = rail.mbits.map_or("-".into(), |mbits| mbits.to_string());
+    let state = rail.unused.as_ref().map_or("used".into(), |why| format!("not used: {why}"));
+    vec![rail.name.clone(), rail.transport.to_string(), address, speed, state]
+}
+
+fn lane_row(lane: &LaneReport) -> Vec<String> {
+    let state = if lane.up == 0 { "not used".into() } else { format!("{} up", text::count(lane.up, "lane")) };
+    let state = if lane.note.is_empty() { state } else { format!("{state}: {}", lane.note) };
+    vec![lane.local.clone(), lane.remote.clone(), lane.transport.to_string(), state]
+}
+
+fn rail_json(rail: &RailReport) -> Value {
+    json!({
+        "name": rail.name,
+        "transport": rail.transport.to_string(),
+        "address": rail.address.map(|address| address.to_string()),
+        "mbits": rail.mbits,
+        "unused": rail.unused,
+    })
+}
+
+fn lane_json(lane: &LaneReport) -> Value {
+    json!({
+        "local": lane.local,
+        "remote": lane.remote,
+        "transport": lane.transport.to_string(),
+        "up": lane.up,
+        "note": lane.note,
+    })
+}
+
+/// Bytes carried by each rail of both sides.
+#[derive(Default)]
+pub struct Shares(Vec<Share>);
+
+struct Share {
+    side: &'static str,
+    rail: String,
+    transport: String,
+    bytes: u64,
+}
+
+impl Shares {
+    /// Counts what moved between two reports of a peer's lanes.
+    pub fn between(before: &[LaneReport], after: &[LaneReport]) -> Self {
+        let mut shares = Shares::default();
+        for lane in after {
+            let same_pair = |old: &&LaneReport| {
+                (old.transport, &old.local, &old.remote) == (lane.transport, &lane.local, &lane.remote)
+            };
+            let bytes = lane.bytes.saturating_sub(before.iter().find(same_pair).map_or(0, |old| old.bytes));
+            if bytes > 0 {
+                shares.count("local", &lane.local, &lane.transport.to_string(), bytes);
+                shares.count("remote", &lane.remote, &lane.transport.to_string(), bytes);
+            }
+        }
+        shares
+    }
+
+    pub fn add(&mut self, other: &Shares) {
+        other.0.iter().for_each(|share| self.count(share.side, &share.rail, &share.transport, share.bytes));
+    }
+
+    fn count(&mut self, side: &'static str, rail: &str, transport: &str, bytes: u64) {
+        match self.0.binary_search_by_key(&(side, rail, transport), |share| (share.side, &share.rail, &share.transport))
+        {
+            Ok(index) => self.0[index].bytes += bytes,
+            Err(index) => self.0.insert(index, Share { side, rail: rail.into(), transport: transport.into(), bytes }),
+        }
+    }
+
+    fn fraction(&self, share: &Share) -> f64 {
+        let total: u64 = self.0.iter().filter(|other| other.side == share.side).map(|other| other.bytes).sum();
+        share.bytes as f64 / total as f64
+    }
+
+    pub fn table(&self) -> String {
+        let rows = self.0.iter().map(|share| {
+            let percent = format!("{:.1}%", 100.0 * self.fraction(share));
+            vec![share.side.into(), share.rail.clone(), share.transport.clone(), text::size(share.bytes), percent]
+        });
+        text::table("<<<>>", &["side", "rail", "transport", "carried", "share"], rows)
+    }
+
+    pub fn json(&self) -> Value {
+        let entry = |share: &Share| {
+            json!({
+                "side": share.side,
+                "name": share.rail,
+                "transport": share.transport,
+                "bytes": share.bytes,
+                "share": self.fraction(share),
+            })
+        };
+        self.0.iter().map(entry).collect()
+    }
+}

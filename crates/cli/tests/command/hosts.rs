@@ -1,0 +1,117 @@
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use polyrail_lab::{Lab, Layout, UNSHAPED};
+use serde_json::Value;
+
+use crate::support::*;
+
+/// The rails of one side that a report credits with traffic.
+fn busy_rails<'a>(report: &'a Value, side: &str) -> Vec<&'a str> {
+    let rails = report["rails"].as_array().unwrap().iter().filter(|rail| rail["side"] == side);
+    rails.map(|rail| rail["name"].as_str().unwrap()).collect()
+}
+
+#[test]
+fn a_file_crosses_all_five_rails_between_a_host_of_three_and_a_host_of_two() {
+    const LEN: u64 = 96 << 20;
+    let Some(mut lab) = Lab::new() else { return };
+    let (three, two) = (lab.host(Layout::Routed, &[200; 3]), lab.host(Layout::Routed, &[300; 2]));
+    let (_scratch, model, out) = folders();
+    write_random(model.join("weights"), LEN);
+
+    let _server = Listener::start(polyrail_on(&three, "serve").arg(&model).env("POLYRAIL_TOKEN", "secret"));
+    let mut pull = polyrail_on(&two, &format!("pull {}", three.address(0)));
+    let report = json(pull.current_dir(&out).env("POLYRAIL_TOKEN", "secret"));
+
+    assert_same(&model, &out.join("model"));
+    let carried = [three.wire_bytes(), two.wire_bytes()];
+    assert!(carried.concat().iter().all(|&bytes| bytes > LEN / 10), "{carried:?}");
+    assert_eq!(busy_rails(&report, "remote"), ["rail0", "rail1", "rail2"]);
+    assert_eq!(busy_rails(&report, "local"), ["rail0", "rail1"]);
+}
+
+#[test]
+fn a_file_edited_in_the_middle_of_a_pull_is_left_out() {
+    let Some(mut lab) = Lab::new() else { return };
+    let (near, far) = (lab.host(Layout::Plain, &[UNSHAPED]), lab.host(Layout::Plain, &[100]));
+    let (_scratch, model, out) = folders();
+    write_random(model.join("weights"), 64 << 20);
+    let server = Listener::start(polyrail_on(&far, "serve --no-token").arg(model.join("weights")));
+
+    let pull = start(polyrail_on(&near, "pull").arg(&server.address).current_dir(&out));
+    await_partial_file(&pull, &out);
+    File::options().write(true).open(model.join("weights")).unwrap().write_all_at(b"already pulled", 0).unwrap();
+    far.shape(0, 10_000);
+
+    let (status, complaints) = outcome(pull);
+    assert!(status == Some(1) && complaints.contains("weights has changed"), "{complaints}");
+    assert!(names(&out).is_empty());
+}
+
+#[test]
+fn bench_between_hosts_shows_the_share_of_each_rail() {
+    let Some(mut lab) = Lab::new() else { return };
+    let (near, far) = (lab.ipv6_host(Layout::Routed, &[200; 2]), lab.ipv6_host(Layout::Routed, &[400]));
+    let _listener = Listener::start(&mut polyrail_on(&far, "bench --listen --no-token"));
+    let report = json(&mut polyrail_on(&near, &format!("bench {} --pool 4M --size 256K", far.address(0))));
+    assert_eq!(busy_rails(&report, "local"), ["rail0", "rail1"]);
+    assert_eq!(busy_rails(&report, "remote"), ["rail0"]);
+    let shares = report["rails"].as_array().unwrap().iter().map(|rail| rail["share"].as_f64().unwrap());
+    assert!((shares.sum::<f64>() - 2.0).abs() < 1e-9, "{report}");
+}
+
+#[test]
+fn listening_beyond_loopback_takes_a_token_or_an_opt_out() {
+    let Some(mut lab) = Lab::new() else { return };
+    let host = lab.host(Layout::Plain, &[UNSHAPED]);
+    let (_scratch, model, _) = folders();
+    let own_address = format!("--listen {}", host.address(0));
+    for (command, default) in [("serve .", ""), ("bench", "--listen")] {
+        for listen in [default, "--listen 0.0.0.0:0", "--listen [::]:0", &own_address] {
+            let listener = |more: &str| {
+                let mut listener = polyrail_on(&host, &format!("{command} {listen} {more}"));
+                listener.current_dir(&model);
+                listener
+            };
+            refuse(&mut listener(""), 1, "set POLYRAIL_TOKEN");
+            refuse(listener("").env("POLYRAIL_TOKEN", ""), 1, "POLYRAIL_TOKEN");
+            refuse(listener("--no-token").env("POLYRAIL_TOKEN", "secret"), 1, "contradicts");
+            Listener::start(&mut listener("--no-token"));
+            Listener::start(listener("").env("POLYRAIL_TOKEN", "secret"));
+        }
+    }
+}
+
+#[test]
+fn an_absent_peer_is_named() {
+    let Some(mut lab) = Lab::new() else { return };
+    let host = lab.bare_host();
+    for command in ["pull", "bench", "rails"] {
+        refuse(polyrail_on(&host, command).arg("127.0.0.1"), 1, "127.0.0.1:7440");
+    }
+}
+
+#[test]
+fn rails_says_what_is_used_and_why_the_rest_is_not() {
+    let Some(mut lab) = Lab::new() else { return };
+    let (near, far) = (lab.host(Layout::Isolated, &[UNSHAPED; 3]), lab.host(Layout::Isolated, &[UNSHAPED; 2]));
+
+    let report = json(polyrail_on(&near, "rails").env("POLYRAIL_RAILS", "rail0,rail1"));
+    let rail = |name: &str| report["rails"].as_array().unwrap().iter().find(|rail| rail["name"] == name).unwrap();
+    assert_eq!(rail("rail1")["address"], near.address(1).to_string());
+    assert!(rail("rail1")["unused"].is_null());
+    assert!(rail("rail2")["unused"].as_str().unwrap().contains("POLYRAIL_RAILS"));
+
+    let listener = Listener::start(&mut polyrail_on(&far, "bench --listen --no-token"));
+    let report = json(polyrail_on(&near, "rails").arg(&listener.address));
+    let joins_nics =
+        |lane: &&Value| ["local", "remote"].iter().all(|side| lane[side].as_str().unwrap().starts_with("rail"));
+    let lanes: Vec<_> = report["lanes"].as_array().unwrap().iter().filter(joins_nics).collect();
+    assert_eq!(lanes.len(), 6, "{report}");
+    for lane in lanes {
+        assert_eq!(lane["up"] != 0, lane["local"] == lane["remote"], "{lane}");
+        assert!(lane["up"] != 0 || lane["note"] != "", "{lane}");
+    }
+    assert!(succeed(polyrail_on(&near, "rails").arg(&listener.address)).contains("not used: "));
+}

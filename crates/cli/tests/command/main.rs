@@ -1,0 +1,7 @@
+//! The real binary, run as a user would: on loopback, and between hosts of the lab.
+
+mod bench;
+mod files;
+mod hosts;
+mod support;
+mod usage;
