@@ -7,6 +7,36 @@ use std::time::{Duration, Instant};
 /// How long a thread keeps polling after its last progress. Waking a sleeper costs about a third of this.
 pub(crate) const SPIN: Duration = Duration::from_micros(100);
 
+/// Polls that come to nothing. Each yields the core, since the thread that it waits for may need it, except within a
+/// moment of the last progress or yield: a reply from another core comes sooner than the system call would return.
+pub(crate) struct Spin {
+    progressed_at: Duration,
+    yielded_at: Duration,
+}
+
+impl Spin {
+    const MOMENT: Duration = Duration::from_nanos(1200);
+
+    pub fn new(now: Duration) -> Self {
+        Self { progressed_at: now, yielded_at: now }
+    }
+
+    /// Notes how a poll went.
+    pub fn turn(&mut self, progress: bool, now: Duration) {
+        if progress {
+            *self = Self::new(now);
+        } else if now >= self.yielded_at + Self::MOMENT {
+            std::thread::yield_now();
+            self.yielded_at = now;
+        }
+    }
+
+    /// Whether it is time to sleep instead.
+    pub fn is_over(&self, now: Duration) -> bool {
+        now >= self.progressed_at + SPIN
+    }
+}
+
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -14,7 +14,7 @@ use crate::batch::Locals;
 use crate::link::Link;
 use crate::memory::Memory;
 use crate::shared::Shared;
-use crate::sync::{SPIN, Wakers, lock, sleep_until};
+use crate::sync::{Spin, Wakers, lock, sleep_until};
 
 /// Where a transfer's outcome is left.
 #[derive(Debug)]
@@ -65,8 +65,9 @@ impl<T> Transfer<T> {
     /// Makes what progress it can without waiting, and returns the outcome if the transfer has ended.
     pub fn test(&self) -> Option<Result<T>> {
         self.outcome().or_else(|| {
-            if !self.link.drive(&self.shared, self.shared.now(), self.id, self.small, false) {
-                std::thread::yield_now();
+            let now = self.shared.now();
+            if !self.link.drive(&self.shared, now, self.id, self.small, false) {
+                Spin::new(self.completion.submitted_at).turn(false, now);
             }
             self.outcome()
         })
@@ -84,19 +85,17 @@ impl<T> Transfer<T> {
     /// Waits for at most `timeout`. After `None` the transfer is still running.
     pub fn wait_for(&self, timeout: Duration) -> Option<Result<T>> {
         let mut now = self.shared.now();
-        let (give_up, mut progressed_at) = (now.saturating_add(timeout), now);
-        while now < progressed_at + SPIN {
+        let (give_up, mut spin) = (now.saturating_add(timeout), Spin::new(now));
+        while !spin.is_over(now) {
             if let Some(outcome) = self.outcome() {
                 return Some(outcome);
             }
             let progress = self.link.drive(&self.shared, now, self.id, self.small, true);
             if self.completion.has_ended() || now >= give_up {
                 return self.outcome();
-            } else if !progress {
-                std::thread::yield_now();
             }
             now = self.shared.now();
-            progressed_at = if progress { now } else { progressed_at };
+            spin.turn(progress, now);
         }
         sleep_until(Instant::now().checked_add(give_up.saturating_sub(now)), |waker| self.outcome_or_wake(waker))
     }

@@ -58,3 +58,98 @@ pub(crate) unsafe fn copy(to: usize, from: usize, len: usize) {
         std::hint::black_box(memmove)(with_exposed_provenance_mut(to), std::ptr::with_exposed_provenance(from), len);
     }
 }
+
+/// Copies each span of `from` to its equally long partner in `to`, past the caches where the CPU can.
+/// That spares reading the destination first, and suits only more bytes than would stay in a cache anyway.
+///
+/// # Safety
+/// As for [`copy`], and the ranges must not overlap.
+pub(crate) unsafe fn stream(to: &[Span], from: &[Span]) {
+    #[cfg(target_arch = "x86_64")]
+    if std::arch::is_x86_feature_detected!("avx") {
+        // SAFETY: the caller vouches for the spans, and the CPU has the instructions.
+        return unsafe { x86::stream(to, from) };
+    }
+    // SAFETY: the caller vouches for the spans.
+    to.iter().zip(from).for_each(|(to, from)| unsafe { copy(to.address, from.address, to.len) });
+}
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::asm;
+
+    use super::{Span, copy};
+
+    const LINE: usize = 64;
+    /// How far ahead the source is fetched. This carries on into the next span, which no hardware would guess.
+    const AHEAD: usize = 2048;
+
+    #[target_feature(enable = "avx")]
+    pub(super) unsafe fn stream(to: &[Span], from: &[Span]) {
+        for (index, (mut to, mut source)) in to.iter().copied().zip(from.iter().copied()).enumerate() {
+            let next = from.get(index + 1).unwrap_or(&source).address;
+            let head = if to.len < AHEAD { to.len } else { to.address.wrapping_neg() % LINE };
+            let whole = (to.len - head) / LINE * LINE;
+            let mut part = |len| (to.split_front(len).address, source.split_front(len).address, len);
+            let parts = [head, whole.saturating_sub(AHEAD), whole.min(AHEAD), (from[index].len - head) % LINE];
+            let [head, early, late, tail] = parts.map(&mut part);
+            // SAFETY: the four parts tile the span, and the middle two are whole, aligned lines.
+            unsafe {
+                copy(head.0, head.1, head.2);
+                lines(early, early.1.wrapping_add(AHEAD));
+                lines(late, next);
+                copy(tail.0, tail.1, tail.2);
+            }
+        }
+        // SAFETY: it only orders the stores above before any that announce them.
+        unsafe { asm!("sfence", "vzeroupper", clobber_abi("C"), options(nostack)) };
+    }
+
+    #[target_feature(enable = "avx")]
+    unsafe fn lines((to, from, len): (usize, usize, usize), fetch: usize) {
+        if len == 0 {
+            return;
+        }
+        // SAFETY: the caller gives whole lines with an aligned destination, and a prefetch cannot fault.
+        unsafe {
+            asm!(
+                "2:",
+                "prefetcht0 [{fetch} + {at}]",
+                "vmovdqu {low}, [{from} + {at}]",
+                "vmovdqu {high}, [{from} + {at} + 32]",
+                "vmovntdq [{to} + {at}], {low}",
+                "vmovntdq [{to} + {at} + 32], {high}",
+                "add {at}, 64",
+                "cmp {at}, {len}",
+                "jb 2b",
+                to = in(reg) to, from = in(reg) from, len = in(reg) len, fetch = in(reg) fetch, at = inout(reg) 0usize => _,
+                low = out(ymm_reg) _, high = out(ymm_reg) _,
+                options(nostack),
+            );
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn streaming_copies_exactly_its_spans_at_any_alignment() {
+        let source: Vec<u8> = (0..20_000u32).map(|at| (at % 251 + 1) as u8).collect();
+        for len in [0, 1, 63, 2047, 2048, 2049, 2111, 2112, 4096, 4159, 9001] {
+            for offset in [0, 1, 31, 63, 64] {
+                let mut target = vec![0u8; 20_000];
+                let (to, from) = (Span::of_mut(&mut target).address, Span::of(&source).address);
+                let spans = |base: usize| [Span { address: base, len }, Span { address: base + 10_000, len }];
+                // SAFETY: every span lies within its vector.
+                unsafe { stream(&spans(to + offset), &spans(from + 5)) };
+                let mut expected = vec![0u8; 20_000];
+                for start in [0, 10_000] {
+                    expected[start + offset..][..len].copy_from_slice(&source[start + 5..][..len]);
+                }
+                assert!(target == expected, "{len} bytes at offset {offset}");
+            }
+        }
+    }
+}

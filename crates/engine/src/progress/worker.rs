@@ -5,19 +5,17 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use polyrail_proto::Time;
 use polyrail_proto::pairing::{Failure, FailureKind};
 
 use super::{Key, Source, housekeeping};
 use crate::lane::{Holder, Lane};
 use crate::rail::{Rail, Socket};
 use crate::shared::Shared;
-use crate::sync::SPIN;
+use crate::sync::Spin;
 
 #[derive(Default)]
 struct Worker {
-    /// The lanes that it holds, and when each last made progress.
-    held: Vec<(Arc<Lane>, Time)>,
+    held: Vec<(Arc<Lane>, Spin)>,
     ready: Vec<(Key, Source)>,
 }
 
@@ -35,6 +33,7 @@ pub(crate) fn work(shared: &Shared) {
 
 impl Worker {
     fn run(&mut self, shared: &Shared) {
+        let mut spin = Spin::new(shared.now());
         loop {
             let others_idle = shared.idle_workers.load(Relaxed) > 0;
             if self.held.is_empty() {
@@ -49,7 +48,7 @@ impl Worker {
             }
             while let Some((key, source)) = self.ready.pop() {
                 match source {
-                    Source::Lane(lane) if lane.custody.woke() => self.hold(lane, shared.now()),
+                    Source::Lane(lane) if lane.custody.woke() => self.hold(lane, Spin::new(shared.now())),
                     Source::Lane(_) => {}
                     Source::Listener(rail, socket) => accept(shared, key, &rail, &socket),
                     Source::Interfaces(socket) => housekeeping::interfaces_changed(shared, key, &socket),
@@ -57,26 +56,25 @@ impl Worker {
                     Source::Stop => return,
                 }
             }
-            if !self.drive(shared) && !self.held.is_empty() {
-                std::thread::yield_now();
-            }
+            let progress = self.drive(shared);
+            spin.turn(progress || self.held.is_empty(), shared.now());
         }
     }
 
-    fn hold(&mut self, lane: Arc<Lane>, now: Time) {
+    fn hold(&mut self, lane: Arc<Lane>, spin: Spin) {
         self.held.retain(|(held, _)| held.key != lane.key);
-        self.held.push((lane, now));
+        self.held.push((lane, spin));
     }
 
     /// Gives each lane a turn. Returns whether any made progress.
     fn drive(&mut self, shared: &Shared) -> bool {
         let mut any = false;
-        for (lane, progressed_at) in &mut self.held {
+        for (lane, spin) in &mut self.held {
             if lane.custody.holder() != Holder::Worker {
                 continue;
             } else if lane.run(shared) {
-                (any, *progressed_at) = (true, shared.now());
-            } else if shared.now() > *progressed_at + SPIN {
+                (any, *spin) = (true, Spin::new(shared.now()));
+            } else if spin.is_over(shared.now()) {
                 lane.sleep(shared, Holder::Worker);
             }
         }

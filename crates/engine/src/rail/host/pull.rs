@@ -4,11 +4,13 @@ use std::io;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::memory::copy::{Span, copy};
+use crate::memory::copy::{Span, copy, stream};
 use crate::progress::Crew;
 
 /// What one core takes at a time: large enough to hide a system call, small enough to end together.
 const CHUNK: usize = 128 << 10;
+/// A slice of this many chunks would not stay in a core's cache.
+const STREAMED_CHUNKS: usize = 16;
 
 /// Reads a process's memory. The two lists must be equally long in bytes.
 ///
@@ -70,6 +72,8 @@ impl Pull {
                 // SAFETY: the caller vouches for the destinations.
                 Some(process) => _ = failed.fetch_or(unsafe { read_process(process, to, from) }.is_err(), Relaxed),
                 // SAFETY: and for the mappings.
+                None if self.chunks.len() >= STREAMED_CHUNKS => unsafe { stream(to, from) },
+                // SAFETY: as above.
                 None => to.iter().zip(from).for_each(|(to, from)| unsafe { copy(to.address, from.address, to.len) }),
             }
         });
