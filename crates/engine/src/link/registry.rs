@@ -1,23 +1,28 @@
 //! An engine's links: one for each incarnation that it has met.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::net::SocketAddr;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::{Arc, RwLock};
+use std::sync::{Arc, Mutex, RwLock};
 
-use polyrail_proto::Time;
 use polyrail_proto::wire::Card;
+use polyrail_proto::{LaneId, Time};
 
 use super::Link;
 use crate::progress::nanos;
 use crate::shared::Shared;
 use crate::sync::{lock, read, wait_until, write};
 
+/// Nothing tells a dead peer from one that is cut off, so fences owed to dropped links are kept up to this many.
+const MOST_DEBTS: usize = 1 << 16;
+
 #[derive(Default)]
 pub(crate) struct Links {
     by_incarnation: RwLock<HashMap<u64, Arc<Link>>>,
     made: AtomicU64,
+    /// The fences that dropped links owed, by incarnation, oldest first. Changed only with the table locked.
+    debts: Mutex<VecDeque<(u64, Vec<LaneId>)>>,
 }
 
 impl Links {
@@ -26,7 +31,12 @@ impl Links {
         let mut links = write(&self.by_incarnation);
         let link = Arc::clone(links.entry(card.incarnation).or_insert_with(|| {
             let first_lane = (self.made.fetch_add(1, Relaxed) + 1) << 32;
-            Arc::new(Link::new(shared, Arc::clone(card), dialled, first_lane))
+            let link = Link::new(shared, Arc::clone(card), dialled, first_lane);
+            let mut debts = lock(&self.debts);
+            let debt =
+                debts.iter().position(|(owed_to, _)| *owed_to == card.incarnation).and_then(|at| debts.remove(at));
+            lock(&link.state).initiator.inherit(debt.map(|(_, lanes)| lanes).unwrap_or_default());
+            Arc::new(link)
         }));
         link.add_handle();
         drop(links);
@@ -53,23 +63,32 @@ impl Links {
         due
     }
 
-    /// Closes a link that has no handle and no transfer. One that owes a fence to a peer that may live is kept.
+    /// Closes a link that has no handle and no transfer.
     pub fn retire_if_unused(&self, shared: &Shared, link: &Arc<Link>) {
         if link.handles.load(SeqCst) > 0 {
             return;
         }
         let mut links = write(&self.by_incarnation);
         link.report(shared, |state, now| {
-            let owes_fence = state.initiator.fence_is_owed() && !state.initiator.is_refused();
-            if link.handles.load(SeqCst) == 0 && state.initiator.active() == 0 && !owes_fence {
-                state.initiator.shut_down(now);
-                if links.get(&link.incarnation).is_some_and(|known| Arc::ptr_eq(known, link)) {
-                    links.remove(&link.incarnation);
-                }
+            if link.handles.load(SeqCst) > 0 || state.initiator.active() > 0 {
+                return;
+            }
+            state.initiator.shut_down(now);
+            if links.get(&link.incarnation).is_some_and(|known| Arc::ptr_eq(known, link)) {
+                links.remove(&link.incarnation);
+                self.remember(link.incarnation, state.initiator.owed_fences());
             }
         });
         drop(links);
         link.act(shared);
+    }
+
+    fn remember(&self, incarnation: u64, owed_fences: Vec<LaneId>) {
+        let mut debts = lock(&self.debts);
+        debts.extend(Some((incarnation, owed_fences)).filter(|(_, lanes)| !lanes.is_empty()));
+        if debts.len() > MOST_DEBTS {
+            debts.pop_front();
+        }
     }
 
     pub fn close(&self, shared: &Shared) {

@@ -32,11 +32,6 @@ impl<T> Initiator<T> {
         (self.pairing.wide, self.replan) = (true, true);
     }
 
-    /// Whether the peer has refused us, and so has most likely exited.
-    pub fn is_refused(&self) -> bool {
-        self.verdict.is_some()
-    }
-
     /// Either engine's rails have changed.
     pub fn set_topology(&mut self, topology: &Topology) {
         let routes: Vec<_> = self.pairing.pairs.iter().map(|pair| pair.route.clone()).collect();

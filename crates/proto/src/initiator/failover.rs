@@ -25,17 +25,29 @@ const CAUTION_FADES: Duration = Duration::from_secs(2);
 #[derive(Debug)]
 pub(super) struct Unfenced {
     lane: LaneId,
-    /// The changes that it may have delivered. Without any, the fence only frees the target's end.
+    /// It could still change the target. Otherwise the fence only frees the target's end.
+    owed: bool,
+    /// The changes that it may have delivered.
     changes: Vec<Flight>,
     /// The lane that carries its fence.
     via: Option<LaneId>,
 }
 
 impl<T> Initiator<T> {
-    /// Whether a closed lane could still change the peer. An engine must keep such an initiator for as long as the
-    /// peer may live, or a later one could write under the old lane's bytes.
-    pub fn fence_is_owed(&self) -> bool {
-        self.unfenced.iter().any(|unfenced| !unfenced.changes.is_empty())
+    /// The closed lanes that could still change the peer. If this initiator is dropped, the next one to the same
+    /// incarnation must [`inherit`](Initiator::inherit) them, or it could write under their bytes.
+    pub fn owed_fences(&self) -> Vec<LaneId> {
+        self.unfenced.iter().filter(|unfenced| unfenced.owed).map(|unfenced| unfenced.lane).collect()
+    }
+
+    /// Takes over the fences that an earlier initiator owed.
+    pub fn inherit(&mut self, owed_fences: Vec<LaneId>) {
+        let unfenced = |lane| Unfenced { lane, owed: true, changes: Vec::new(), via: None };
+        self.unfenced.extend(owed_fences.into_iter().map(unfenced));
+    }
+
+    pub(super) fn fence_is_owed(&self) -> bool {
+        self.unfenced.iter().any(|unfenced| unfenced.owed)
             || self.lanes.iter().any(|lane| lane.state == State::Closing && lane.needs_fence())
     }
 
@@ -64,7 +76,7 @@ impl<T> Initiator<T> {
             lane.flights.into_iter().partition(|flight| flight.id < lane.taken && flight.op.changes_target());
         let in_doubt: Vec<_> = changes.iter().filter_map(|flight| flight.transfer).collect();
         if !changes.is_empty() || self.unfenced.len() < MOST_TIDYING {
-            self.unfenced.push(Unfenced { lane: lane.id, changes, via: None });
+            self.unfenced.push(Unfenced { lane: lane.id, owed: !changes.is_empty(), changes, via: None });
         }
         for (id, _) in in_doubt {
             self.update(now, id, |transfer| {

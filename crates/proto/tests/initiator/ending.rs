@@ -60,3 +60,24 @@ fn a_peer_that_has_exited_fails_transfers_long_before_their_deadline() {
         assert!(matches!(rig.outcomes["write"], Err((Cause::Unreachable(_), Effect::Untouched))));
     }
 }
+
+#[test]
+fn a_later_initiator_writes_only_after_the_fence_that_an_earlier_one_owed() {
+    let mut earlier = Rig::with_rails([1, 1]);
+    earlier.submit("abandoned", write(8, Order::Any));
+    let (lane, _) = earlier.sent()[0];
+    earlier.initiator.shut_down(earlier.now);
+    earlier.settle();
+    assert_eq!(earlier.initiator.owed_fences(), [lane]);
+
+    let mut later = Rig::with_rails([1, 1]);
+    later.initiator.inherit(vec![lane + 100]);
+    later.submit("write", write(8, Order::Any));
+    let fence = later.sent();
+    assert_eq!(fence.len(), 1, "the write went out beside the fence");
+    later.reply(&fence, Reply::ok(0));
+    assert!(later.outcomes.is_empty());
+    let sent = later.sent();
+    later.reply(&sent, Reply::ok(0));
+    assert_eq!(later.outcomes["write"], Ok(Output::default()));
+}
