@@ -66,7 +66,7 @@ impl Pair {
 
     /// A floor between the two hosts, under the system's congestion control or another.
     fn floor(&self, modes: [&str; 2], size: u32, threads: u32, congestion: Option<&str>) -> f64 {
-        let command = |host: &Host, mode| {
+        let command = |host: &Host, mode: &str| {
             let mut command = host.command(FLOOR);
             command.args([mode, &size.to_string(), &threads.to_string(), &self.address()]).args(congestion);
             command
