@@ -1,0 +1,104 @@
+//! What every kind of rail must do. A new rail joins with one line at the end of this file.
+
+mod atomics;
+mod endings;
+mod errors;
+mod notifications;
+mod ordering;
+mod peers;
+mod regions;
+mod transfers;
+
+use crate::support::Rail;
+
+macro_rules! cases {
+    ($rail:expr; $($file:ident: $($case:ident)*;)*) => {$($(
+        #[test]
+        fn $case() {
+            polyrail_lab::alone(|| super::$file::$case($rail.confine()));
+        }
+    )*)*};
+}
+
+macro_rules! suite {
+    ($name:ident, $rail:expr) => {
+        mod $name {
+            use super::Rail;
+
+            cases! { $rail;
+                atomics:
+                    every_atomic_gives_the_earlier_value_and_spares_its_neighbours
+                    remote_and_local_atomics_on_one_word_lose_nothing
+                    a_signal_is_seen_only_after_its_data
+                    a_signal_needs_no_data_and_may_be_32_bits_wide
+                    misplaced_atomics_are_refused;
+                endings:
+                    an_ended_read_never_writes_its_destination_again
+                    a_write_ended_at_a_running_target_is_quiet
+                    a_write_given_up_at_a_stopped_target_cannot_land_on_a_later_one
+                    deregistering_ends_a_write_whether_or_not_the_writer_is_stopped
+                    no_read_succeeds_with_bytes_from_after_deregistering
+                    reads_racing_with_deregistering_get_the_old_bytes_or_an_error
+                    the_engines_memory_can_be_freed_under_a_transfer
+                    a_stopped_peer_times_every_call_out_and_works_again_afterwards
+                    cancelling_one_transfer_spares_the_others
+                    handles_dropped_at_random_leak_nothing;
+                errors:
+                    ranges_past_a_region_are_refused
+                    bad_prepared_indices_are_refused
+                    rights_are_enforced
+                    only_the_bad_transfer_of_three_fails
+                    a_failed_transfer_neither_notifies_nor_signals
+                    a_descriptor_does_not_follow_its_memory_into_a_new_region
+                    regions_of_the_wrong_engine_are_refused
+                    bad_and_dead_addresses_are_named
+                    sizes_past_a_limit_are_refused;
+                notifications:
+                    a_notification_comes_once_after_its_data_with_its_latest_text
+                    the_notification_of_a_read_frees_its_source
+                    lone_notifications_of_any_size_keep_their_order
+                    notifications_wake_futures_and_waiters
+                    an_oversized_notification_is_refused
+                    a_full_queue_refuses_further_notifications_and_loses_none;
+                ordering:
+                    a_flush_ends_after_everything_before_it
+                    an_ordered_write_lands_after_earlier_ones_and_holds_back_later_ones
+                    a_failure_stops_ordered_writes_until_a_flush_reports_it
+                    too_many_active_transfers_slow_the_caller_and_fail_none;
+                peers:
+                    a_peer_is_met_by_address_or_card_and_reports_its_lanes
+                    an_engine_may_be_its_own_peer
+                    a_peer_restarted_at_the_same_port_and_address_refuses_old_names
+                    a_killed_peer_fails_transfers_by_their_deadline_and_a_new_card_works
+                    closing_ends_transfers_revokes_regions_and_frees_everything
+                    peers_that_come_and_die_leave_nothing_behind;
+                regions:
+                    new_memory_is_zero_and_comes_back_as_a_vector
+                    empty_regions_work
+                    a_peer_lists_the_regions_it_may_use_as_they_are_now
+                    a_list_of_regions_may_be_larger_than_a_frame
+                    a_file_can_be_read_and_its_shrinking_is_an_error
+                    unmapped_memory_is_refused_and_an_owner_is_dropped_on_deregistering
+                    overlapping_regions_are_deregistered_in_every_order_under_traffic
+                    deregistered_memory_is_given_back_by_both_ends;
+                transfers:
+                    sizes_around_every_slice_size_arrive_exactly
+                    any_memory_reaches_any_other_to_its_last_byte
+                    scattered_ranges_of_any_size_and_number_arrive
+                    strided_and_prepared_batches_can_be_reposted
+                    adjacent_ranges_merge_but_never_across_regions
+                    one_batch_spans_many_regions_of_every_kind
+                    a_million_ranges_arrive
+                    sizes_and_offsets_beyond_4_gib_do_not_wrap
+                    many_threads_share_one_peer
+                    both_engines_transfer_to_each_other_at_once
+                    a_transfer_can_be_polled_awaited_or_dropped
+                    a_written_range_is_in_place_when_the_write_ends;
+            }
+        }
+    };
+}
+
+suite!(tcp, Rail::TCP);
+suite!(host, Rail::HOST);
+suite!(confined_host, Rail::CONFINED_HOST);

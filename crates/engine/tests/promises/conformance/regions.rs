@@ -1,0 +1,176 @@
+//! Registering, listing and deregistering.
+
+use std::io::Write;
+use std::os::fd::FromRawFd;
+use std::sync::Arc;
+
+use polyrail::{Allocator, ErrorKind, RemoteRegion, Rights};
+use polyrail_lab::{Usage, eventually};
+
+use crate::support::*;
+
+pub fn new_memory_is_zero_and_comes_back_as_a_vector(rail: Rail) {
+    let pair = rail.pair();
+    let len = 70_001;
+    let far = pair.remote.buffer(Memory::Memfd, len, 2);
+    let allocators = [Allocator::Memfd, Allocator::Mmap, Allocator::Sysv];
+    let allocated = allocators.map(|allocator| pair.engine.allocate_with(allocator, len, Rights::None));
+    let others = [pair.engine.allocate(len, Rights::None), pair.engine.register(vec![0; len], Rights::None)];
+    for region in allocated.into_iter().chain(others).map(Result::unwrap) {
+        assert!(region.len() == len && !region.is_empty() && region.rights() == Rights::None);
+        let mut bytes = vec![1; len];
+        region.read_into(0, &mut bytes).unwrap();
+        assert!(bytes == vec![0; len]);
+        done(Direction::Read.start(&pair.peer, &region, &far));
+        region.write_from(len - 3, b"end").unwrap();
+        fails(ErrorKind::OutOfBounds, region.write_from(len - 2, b"end"));
+        fails(ErrorKind::OutOfBounds, region.read_into(usize::MAX, &mut bytes));
+        assert!(region.into_vec().unwrap() == [&pattern(2, len - 3)[..], b"end"].concat());
+    }
+}
+
+pub fn empty_regions_work(rail: Rail) {
+    let pair = rail.pair();
+    for memory in Memory::ALL {
+        let (local, far) = pair.buffers(memory, 0);
+        assert!(local.is_empty() && far.is_empty());
+        Pair::round_trip(&pair.peer, &local, &far, 1);
+    }
+    assert!(pair.engine.register(Vec::new(), Rights::Read).unwrap().into_vec().unwrap().is_empty());
+}
+
+pub fn a_peer_lists_the_regions_it_may_use_as_they_are_now(rail: Rail) {
+    let pair = rail.pair();
+    assert!(pair.peer.regions().unwrap().is_empty());
+    let (local, far) = pair.buffers(Memory::Caller, 5000);
+    let address = pair.remote.call(far.index, |site, index| {
+        site.keep(Buffer::with_rights(site.engine(), Memory::Memfd, 10, 0, Rights::None));
+        site.buffers[index].set_label("weights").unwrap();
+        site.buffers[index].as_ptr() as u64
+    });
+    let [listed] = &pair.peer.regions().unwrap()[..] else { panic!("expected one region") };
+    let listed = RemoteRegion::from_bytes(&listed.to_bytes()).unwrap();
+    assert_eq!((listed.label(), listed.len(), listed.rights()), ("weights", 5000, Rights::ReadWrite));
+    assert_eq!((listed.id(), listed.incarnation(), listed.address()), (far.id(), pair.peer.incarnation(), address));
+    Pair::round_trip(&pair.peer, &local, &listed, 1);
+    far.revoke();
+    assert!(pair.peer.regions().unwrap().is_empty());
+}
+
+pub fn a_list_of_regions_may_be_larger_than_a_frame(rail: Rail) {
+    let pair = rail.pair();
+    let count = polyrail::limits::MAX_FRAME_BYTES / polyrail::limits::MAX_NAME_BYTES + 100;
+    pair.remote.call(count, |site, count| {
+        for _ in 0..count {
+            let region = site.engine().register(vec![0], Rights::Read).unwrap();
+            region.set_label(&"x".repeat(polyrail::limits::MAX_NAME_BYTES)).unwrap();
+            std::mem::forget(region);
+        }
+    });
+    let ids: std::collections::HashSet<_> = pair.peer.regions().unwrap().iter().map(RemoteRegion::id).collect();
+    assert_eq!(ids.len(), count);
+}
+
+pub fn a_file_can_be_read_and_its_shrinking_is_an_error(rail: Rail) {
+    let pair = rail.pair();
+    let len = 3 * MIB;
+    // SAFETY: the name is terminated, and the new descriptor has no other owner.
+    let mut file = unsafe { std::fs::File::from_raw_fd(libc::memfd_create(c"file".as_ptr(), libc::MFD_CLOEXEC)) };
+    file.write_all(&pattern(5, len)).unwrap();
+    let region = pair.engine.register_file(&file).unwrap();
+    assert_eq!((region.len(), region.rights()), (len, Rights::Read));
+    fails(ErrorKind::Denied, region.write_from(0, b"x"));
+    let far = pair.remote.buffer(Memory::Caller, len, 2);
+    fails(ErrorKind::Denied, outcome(Direction::Read.start(&pair.peer, &region, &far)));
+    done(Direction::Write.start(&pair.peer, &region, &far));
+    far.assert_holds(5);
+
+    far.fill(2);
+    let arguments = (pair.engine.card().to_bytes(), region.descriptor().to_bytes());
+    pair.remote.call(arguments.clone(), |site, (card, file)| {
+        let (peer, file) = (site.meet(&card), RemoteRegion::from_bytes(&file).unwrap());
+        done(Direction::Read.start(&peer, &site.buffers[0], &file));
+    });
+    far.assert_holds(5);
+
+    file.set_len(4096).unwrap();
+    pair.remote.call(arguments, |site, (card, file)| {
+        let (peer, file) = (site.meet(&card), RemoteRegion::from_bytes(&file).unwrap());
+        for (offset, len) in [(0, 3 * MIB), (MIB as u64, 8), (MIB as u64, 40 * KIB)] {
+            fails(ErrorKind::Fault, promptly(|| outcome(peer.read(&site.buffers[0], 0, &file, offset, len))));
+        }
+        done(peer.read(&site.buffers[0], 0, &file, 0, 4096));
+    });
+    for len in [8, MIB] {
+        fails(ErrorKind::Fault, promptly(|| outcome(pair.peer.write(&region, MIB, &far, 0, len))));
+    }
+    assert!(region.read_into(MIB, &mut [0; 8]).is_err());
+    pair.assert_works();
+}
+
+pub fn unmapped_memory_is_refused_and_an_owner_is_dropped_on_deregistering(rail: Rail) {
+    let engine = rail.setup().start();
+    let pages = Arc::new(Pages::new(MIB));
+    let base = pages.base();
+    // SAFETY: the owner keeps the range mapped.
+    let region = unsafe { engine.register_raw(base, MIB, Rights::ReadWrite, pages.clone()) }.unwrap();
+    assert_eq!((region.as_ptr(), Arc::strong_count(&pages)), (base, 2));
+    region.deregister().unwrap();
+    assert_eq!(Arc::strong_count(&pages), 1);
+    for (base, len) in [(0, 8), (4096, 4096), (base as usize, usize::MAX), (base as usize, 1 << 46)] {
+        // SAFETY: the engine documents that it refuses such ranges, and no peer learns of them.
+        let refused = unsafe { engine.register_raw(base as *mut u8, len, Rights::None, ()) };
+        fails_with(&[ErrorKind::Fault, ErrorKind::Invalid], refused);
+    }
+    for allocator in [Allocator::Memfd, Allocator::Mmap, Allocator::Sysv] {
+        for len in [usize::MAX, 1 << 60] {
+            assert_names(engine.allocate_with(allocator, len, Rights::None).err().unwrap(), len);
+        }
+    }
+}
+
+pub fn overlapping_regions_are_deregistered_in_every_order_under_traffic(rail: Rail) {
+    let pair = rail.pair();
+    let source = pair.remote.buffer(Memory::Memfd, MIB, 2);
+    for order in [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]] {
+        let mut whole = Buffer::new(&pair.engine, Memory::Caller, 2 * MIB, 1);
+        whole.revoke();
+        let mut parts = [0, 0, MIB / 2].map(|at| Some(whole.register_part(&pair.engine, at, MIB, Rights::ReadWrite)));
+        let names = parts.each_ref().map(|part| part.as_ref().unwrap().descriptor().to_bytes());
+        let writer =
+            pair.remote.start((pair.engine.card().to_bytes(), names, source.index), |site, (card, names, source)| {
+                let (peer, mut live) =
+                    (site.meet(&card), names.map(|name| RemoteRegion::from_bytes(&name).unwrap()).to_vec());
+                while !live.is_empty() {
+                    let write = |part| Direction::Write.start(&peer, &site.buffers[source], part);
+                    let mut writes = live.iter().map(write).collect::<Vec<_>>().into_iter().map(outcome);
+                    let stale = |error: &polyrail::Error| assert_eq!(error.kind(), ErrorKind::Stale, "{error}");
+                    live.retain(|_| writes.next().unwrap().inspect_err(stale).is_ok());
+                }
+            });
+        for index in order {
+            whole.fill(3);
+            eventually("the remaining regions are written", || !whole.has(Piece::whole(3, 2 * MIB)));
+            parts[index].take().unwrap().deregister().unwrap();
+        }
+        whole.fill(4);
+        writer.wait();
+        whole.assert_holds(4);
+    }
+}
+
+pub fn deregistered_memory_is_given_back_by_both_ends(rail: Rail) {
+    let pair = rail.pair();
+    let far = pair.remote.buffer(Memory::Caller, 8 * MIB, 2);
+    let churn = |rounds| {
+        for (round, memory) in (0..rounds).zip(Memory::ALL.into_iter().cycle()) {
+            Pair::round_trip(&pair.peer, &Buffer::new(&pair.engine, memory, 8 * MIB, 1), &far, round);
+        }
+    };
+    churn(4);
+    let before = [Usage::of_this_process(), pair.remote.usage()];
+    churn(40);
+    eventually("memory and descriptors return", || {
+        is_flat(before[0], Usage::of_this_process()) && is_flat(before[1], pair.remote.usage())
+    });
+}

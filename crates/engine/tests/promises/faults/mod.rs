@@ -1,0 +1,13 @@
+//! Faults of networks and processes.
+
+mod addresses;
+mod failover;
+mod isolation;
+mod lifetime;
+mod mock;
+mod ports;
+mod restarts;
+mod slow_links;
+mod topology;
+mod trust;
+mod wire;

@@ -1,0 +1,7 @@
+//! Holds the engine to its promises with real processes. `docs/guarantees.md` maps promises to tests.
+//!
+//! These tests assert correctness and generous bounds on liveness. Timings are in the `faults` benchmark.
+
+mod conformance;
+mod faults;
+mod support;
