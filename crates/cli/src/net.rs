@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::LazyLock;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use polyrail::{Engine, ErrorKind, Peer, Settings};
 
 const DEFAULT_PORT: u16 = 7440;
@@ -59,7 +59,7 @@ pub fn dial(address: &str) -> Result<(Engine, Peer)> {
     let engine = builder.start()?;
     match engine.connect(&address) {
         Err(error) if error.kind() == ErrorKind::Unreachable => {
-            Err(error).context(format!("is `polyrail serve` or `polyrail bench --listen` running at {address}?"))
+            bail!("{error}; is `polyrail serve` or `polyrail bench --listen` running there?")
         }
         outcome => Ok((engine, outcome?)),
     }

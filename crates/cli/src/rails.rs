@@ -131,6 +131,11 @@ impl Shares {
         share.bytes as f64 / total as f64
     }
 
+    /// Whether either side used more than one rail.
+    pub fn is_split(&self) -> bool {
+        self.0.len() > 2
+    }
+
     pub fn table(&self) -> String {
         let rows = self.0.iter().map(|share| {
             let percent = format!("{:.1}%", 100.0 * self.fraction(share));

@@ -73,7 +73,7 @@ pub struct Options {
 #[derive(clap::Args)]
 struct Work {
     /// Range sizes [default: 8,4K,32K,256K,1M,16M]
-    #[arg(long, value_name = "SIZE,...", value_delimiter = ',', value_parser = parse_size, allow_hyphen_values = true)]
+    #[arg(long, value_name = "SIZE,...", value_delimiter = ',', value_parser = parse_size, allow_negative_numbers = true)]
     size: Vec<u64>,
 
     /// Operations
@@ -93,7 +93,7 @@ struct Work {
     seconds: Duration,
 
     /// Memory on each end that the ranges are scattered over
-    #[arg(long, value_name = "SIZE", default_value = "256M", value_parser = parse_size, allow_hyphen_values = true)]
+    #[arg(long, value_name = "SIZE", default_value = "256M", value_parser = parse_size, allow_negative_numbers = true)]
     pool: u64,
 
     /// Who allocates the pools: the engine, or the caller, who then registers them

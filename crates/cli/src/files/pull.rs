@@ -81,7 +81,8 @@ pub fn run(options: &Options) -> Result<()> {
         .to_string()
     } else {
         let (files, size) = (text::count(outcome.files, "file"), text::size(outcome.bytes));
-        format!("Pulled {files}, {size}, in {seconds:.2} s ({}/s).\n\n{}", text::size(rate as u64), shares.table())
+        let table = if shares.is_split() { format!("\n\n{}", shares.table()) } else { String::new() };
+        format!("Pulled {files}, {size}, in {seconds:.2} s ({}/s).{table}", text::size(rate as u64))
     })?;
     changed.iter().for_each(|name| text::warn(&format!("{name} has changed since `polyrail serve` started")));
     ensure!(changed.is_empty(), "left out {}; restart the server and pull again", text::count(changed.len(), "file"));

@@ -2,10 +2,11 @@
 
 use std::fs::{self, File, Metadata};
 use std::io::Read;
+use std::mem::ManuallyDrop;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use polyrail::{Engine, Region, Rights};
 use rustix::fs::{Mode, OFlags};
 use serde_json::json;
@@ -19,6 +20,8 @@ use crate::{net, stop, text};
 /// A process may have only some 65,000 mappings, so files up to this size are copied into shared regions instead.
 const MOST_PACKED_FILE_BYTES: u64 = 64 << 10;
 const PACK_BYTES: usize = 4 << 20;
+/// Left for threads, packs and lanes.
+const SPARE_MAPPINGS: usize = 4096;
 
 /// Offer files and folders for `polyrail pull` to copy
 #[derive(clap::Args)]
@@ -56,7 +59,10 @@ pub struct Options {
 pub fn run(options: &Options) -> Result<()> {
     let engine = net::listen(&options.listen, options.no_token)?;
     let found = walk::walk(&options.paths)?;
-    let mut shelf = Shelf { engine: &engine, regions: Vec::new(), pack: None };
+    let mapping_limit = fs::read_to_string("/proc/sys/vm/max_map_count").ok().and_then(|text| text.trim().parse().ok());
+    check_mappings(&found, mapping_limit.unwrap_or(usize::MAX))?;
+    // Closing the engine revokes the regions. Unmapping thousands of them one by one would only delay the exit.
+    let mut shelf = ManuallyDrop::new(Shelf { engine: &engine, regions: Vec::new(), pack: None });
     let entries = found.iter().map(|found| shelf.entry(found)).collect::<Result<Vec<_>>>()?;
     let manifest = engine.register(manifest::encode(&entries)?, Rights::Read)?;
     manifest.set_label(MANIFEST_LABEL)?;
@@ -76,6 +82,17 @@ pub fn run(options: &Options) -> Result<()> {
         let has_changed = |&index: &u64| found.get(index as usize).is_none_or(has_changed);
         indices.iter().copied().find(has_changed).unwrap_or(NONE_CHANGED)
     })
+}
+
+fn check_mappings(found: &[Found], limit: usize) -> Result<()> {
+    let is_mapped = |found: &&Found| found.metadata.is_file() && found.metadata.len() > MOST_PACKED_FILE_BYTES;
+    let mapped = found.iter().filter(is_mapped).count();
+    let (size, needed) = (text::size(MOST_PACKED_FILE_BYTES), mapped + SPARE_MAPPINGS);
+    ensure!(
+        needed <= limit,
+        "each file over {size} takes a mapping, and there are {mapped}; serve fewer, or raise vm.max_map_count to {needed}"
+    );
+    Ok(())
 }
 
 /// The change time catches a writer that puts the modification time back.
@@ -133,5 +150,25 @@ impl Shelf<'_> {
         self.regions[index].write_from(offset, &bytes)?;
         self.pack = Some((index, offset + bytes.len()));
         Ok(Extent { region: self.regions[index].descriptor().id(), offset: offset as u64, len: bytes.len() as u64 })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn too_many_large_files_are_refused_with_the_limit_to_raise() {
+        let folder = tempfile::tempdir().unwrap();
+        for extra in 0..3 {
+            File::create(folder.path().join(extra.to_string()))
+                .unwrap()
+                .set_len(MOST_PACKED_FILE_BYTES + extra)
+                .unwrap();
+        }
+        let found = walk::walk(&[folder.path().into()]).unwrap();
+        check_mappings(&found, SPARE_MAPPINGS + 2).unwrap();
+        let refusal = check_mappings(&found, SPARE_MAPPINGS + 1).unwrap_err().to_string();
+        assert!(refusal.contains("there are 2") && refusal.contains("vm.max_map_count to 4098"), "{refusal}");
     }
 }
