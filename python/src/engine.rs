@@ -159,6 +159,10 @@ impl Engine {
                     _ => break,
                 }
             }
+            // Callers spin on this, and the thread that brings their notification may need the core.
+            if taken.is_empty() {
+                std::thread::yield_now();
+            }
             Ok(taken)
         })
     }

@@ -45,7 +45,7 @@ impl Region {
         Region { core: core.clone(), region, origin }
     }
 
-    /// The region as the local end of a write, or else of a read.
+    /// The region as the local end of a write, or else of a read. The engine cannot tell that `bytes` is read-only.
     pub fn local_end(&self, write: bool) -> Result<&polyrail::Region> {
         if !write && self.origin == Origin::ReadOnly {
             return Err(Error::refused(ErrorKind::Denied, "the destination of the read is read-only memory"));

@@ -165,3 +165,14 @@ def test_raw_memory_helpers():
     _utils.verify_transfer(address, at(expected), 64)
     assert bytes((np.ctypeslib.as_ctypes_type(np.uint8) * 64).from_address(address)) == expected.tobytes()
     _utils.free_passthru(address)
+
+
+def test_torch_tensors_describe_themselves(agent):
+    torch = pytest.importorskip("torch", reason="opt-in: install torch")
+    first, second = torch.zeros(4, 8, dtype=torch.bfloat16), torch.zeros(3)
+    triples = [(first.data_ptr(), 64, 0), (second.data_ptr(), 12, 0)]
+    assert agent.get_xfer_descs(first) == agent.get_xfer_descs(triples[:1], "DRAM")
+    registered = agent.register_memory([first, second])
+    assert registered.trim() == agent.get_xfer_descs([first, second]) == agent.get_xfer_descs(triples, "DRAM")
+    agent.deregister_memory(registered)
+    assert agent.get_reg_descs(first[:, :2]) is None

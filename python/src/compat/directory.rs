@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 
 use polyrail::{Effect, ErrorKind, Transfer};
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
 
 use super::address_map::translate;
 use super::{LocalMap, RemoteMap, equal_lengths, log_moved};
 use crate::error::{Error, Result};
-use crate::integers::integers;
+use crate::integers::append;
 use crate::lock;
 use crate::wait::{self, SIGNAL_CHECK};
 
@@ -24,13 +25,20 @@ pub struct Directory {
 
 /// One transfer, as the caller asked for it.
 struct Order {
-    target: String,
+    target: PyBackedStr,
     write: bool,
-    local_addresses: Vec<u64>,
-    remote_addresses: Vec<u64>,
-    lengths: Vec<u64>,
+    /// The three columns of `Ranges`, end to end.
+    columns: Vec<u64>,
     message: Option<Vec<u8>>,
     deadline: Instant,
+}
+
+impl Order {
+    fn ranges(&self) -> impl ExactSizeIterator<Item = (u64, u64, u64)> {
+        let (near, rest) = self.columns.split_at(self.columns.len() / 3);
+        let (far, lengths) = rest.split_at(near.len());
+        near.iter().zip(far).zip(lengths).map(|((&near, &far), &len)| (near, far, len))
+    }
 }
 
 /// One try at an order.
@@ -60,7 +68,7 @@ impl Directory {
     fn transfer(
         &self,
         py: Python<'_>,
-        target: String,
+        target: PyBackedStr,
         write: bool,
         ranges: Ranges<'_>,
         message: Option<&[u8]>,
@@ -71,7 +79,7 @@ impl Directory {
     }
 
     /// Starts the same without waiting. Raises if it is refused at once.
-    fn start(this: Bound<'_, Self>, target: String, write: bool, ranges: Ranges<'_>) -> Result<Job> {
+    fn start(this: Bound<'_, Self>, target: PyBackedStr, write: bool, ranges: Ranges<'_>) -> Result<Job> {
         let (py, directory) = (this.py(), this.get());
         let order = directory.order(target, write, ranges, None)?;
         let mut attempt = directory.first_attempt(py, &order, Duration::ZERO)?;
@@ -90,12 +98,12 @@ impl Directory {
 }
 
 impl Directory {
-    fn order(&self, target: String, write: bool, ranges: Ranges<'_>, message: Option<&[u8]>) -> Result<Order> {
+    fn order(&self, target: PyBackedStr, write: bool, ranges: Ranges<'_>, message: Option<&[u8]>) -> Result<Order> {
         let (near, far, lengths) = &ranges;
-        let (local_addresses, remote_addresses, lengths) = (integers(near)?, integers(far)?, integers(lengths)?);
-        equal_lengths(&[local_addresses.len(), remote_addresses.len(), lengths.len()])?;
+        let mut columns = Vec::with_capacity(3);
+        equal_lengths(&[append(near, &mut columns)?, append(far, &mut columns)?, append(lengths, &mut columns)?])?;
         let (message, deadline) = (message.map(<[u8]>::to_vec), Instant::now() + self.timeout);
-        Ok(Order { target, write, local_addresses, remote_addresses, lengths, message, deadline })
+        Ok(Order { target, write, columns, message, deadline })
     }
 
     /// Asks the target for its regions, meeting it anew if it has restarted.
@@ -121,7 +129,7 @@ impl Directory {
     }
 
     fn first_attempt(&self, py: Python<'_>, order: &Order, patience: Duration) -> Result<Attempt> {
-        let known = lock(&self.targets).get(&order.target).cloned();
+        let known = lock(&self.targets).get(&*order.target).cloned();
         Ok(match known {
             Some(remote) => self.attempt(py, order, remote, false, patience),
             None => self.attempt(py, order, self.look_up(py, &order.target, order.deadline)?, true, patience),
@@ -139,10 +147,8 @@ impl Directory {
     ) -> Attempt {
         let (near, far, peer) = (self.local.get().regions(), remote.regions(), &remote.peer);
         let progress = py.detach(|| {
-            let addresses = order.local_addresses.iter().zip(&order.remote_addresses);
-            let ranges = addresses.zip(&order.lengths).map(|((&near, &far), &len)| (near, far, len));
-            let mut batch = translate(order.write, &near, &far, &order.target, ranges)?;
-            batch.set_timeout(left(order.deadline));
+            let mut batch = translate(order.write, &near, &far, &order.target, order.ranges())?;
+            batch.set_timeout(if fresh { left(order.deadline) } else { self.timeout });
             if let Some(message) = &order.message {
                 batch.set_notification(Some(message))?;
             }
@@ -160,7 +166,7 @@ impl Directory {
         let error = match &attempt.progress {
             Progress::Running(_) => return Ok(false),
             Progress::Ended(Ok(())) => {
-                log_moved(order.write, order.lengths.iter().sum(), &attempt.remote.peer);
+                log_moved(order.write, || order.ranges().map(|(_, _, len)| len).sum(), &attempt.remote.peer);
                 return Ok(true);
             }
             Progress::Ended(Err(error)) => error.clone_ref(py),

@@ -44,7 +44,7 @@ fn equal_lengths(lengths: &[usize]) -> Result<()> {
 }
 
 /// With `POLYRAIL_LOG=polyrail::compat=debug`, shows that a server's bytes go through Polyrail.
-fn log_moved(write: bool, bytes: u64, peer: &polyrail::Peer) {
+fn log_moved(write: bool, bytes: impl FnOnce() -> u64, peer: &polyrail::Peer) {
     let (verb, direction) = if write { ("wrote", "to") } else { ("read", "from") };
-    log::debug!(target: "polyrail::compat", "{verb} {bytes} bytes {direction} {:?}", peer.name());
+    log::debug!(target: "polyrail::compat", "{verb} {} bytes {direction} {:?}", bytes(), peer.name());
 }

@@ -199,7 +199,7 @@ impl Request {
         if state.active && state.posted.as_ref().is_some_and(|posted| posted.at == at) {
             state.active = false;
             if let (Ok(()), Some(batch)) = (&outcome, &state.batch) {
-                log_moved(self.write, batch.bytes(), &self.peer);
+                log_moved(self.write, || batch.bytes(), &self.peer);
             }
         }
         outcome?;

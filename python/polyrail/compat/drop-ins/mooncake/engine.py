@@ -206,7 +206,13 @@ class TransferEngine:
         lengths: Column,
         transport_hint: str = "",
     ) -> int:
-        return self._move(target_hostname, True, (buffers, peer_buffer_addresses, lengths), None)
+        # This and the read are the calls that servers repeat, so they save themselves the frame of `_move`.
+        try:
+            directory = (self._inner or _uninitialized()).directory
+            directory.transfer(target_hostname, True, (buffers, peer_buffer_addresses, lengths), None)
+        except polyrail.Error as error:
+            return log_failure("a transfer", error)
+        return 0
 
     def batch_transfer_sync_read(
         self,
@@ -216,7 +222,12 @@ class TransferEngine:
         lengths: Column,
         transport_hint: str = "",
     ) -> int:
-        return self._move(target_hostname, False, (buffers, peer_buffer_addresses, lengths), None)
+        try:
+            directory = (self._inner or _uninitialized()).directory
+            directory.transfer(target_hostname, False, (buffers, peer_buffer_addresses, lengths), None)
+        except polyrail.Error as error:
+            return log_failure("a transfer", error)
+        return 0
 
     # Every batch call takes arrays as well as lists.
     batch_transfer_sync_write_arrays = batch_transfer_sync_write
