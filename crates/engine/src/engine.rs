@@ -6,7 +6,7 @@ use std::fs::File;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::task::Poll;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -138,8 +138,8 @@ impl Engine {
     pub fn allocate_with(&self, allocator: Allocator, len: usize, rights: Rights) -> Result<Region> {
         self.shared.check_open()?;
         let failed = |error| Error::system(format!("allocate {len} bytes with {allocator}"), error);
-        let (backing, mapping) = allocator.allocate(len).map_err(failed)?;
-        self.insert(backing, rights, mapping)
+        let (backing, owner) = allocator.allocate(len).map_err(failed)?;
+        self.insert(backing, rights, owner)
     }
 
     /// Registers a vector's bytes. [`Region::into_vec`] gives it back.
@@ -155,7 +155,7 @@ impl Engine {
         });
         let (mapping, len) = mapped.map_err(|error| Error::system("map the file", error))?;
         self.insert(
-            Backing { base: mapping.base(), len, writable: false, fragile: true, share: None },
+            Backing { base: mapping.base(), len, writable: false, fragile: true, share: Weak::new() },
             Rights::Read,
             mapping,
         )

@@ -65,3 +65,8 @@ pub use crate::region::{Region, RemoteRegion};
 pub use crate::report::{LaneReport, RailReport};
 pub use crate::settings::{Settings, init_logging, parse_size};
 pub use crate::transfer::Transfer;
+
+/// Runs the manual's example.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/rust.md")]
+struct Manual;

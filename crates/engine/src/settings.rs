@@ -23,10 +23,8 @@ const VARIABLES: [(&str, Reader); 8] = [
         Ok(())
     }),
     ("POLYRAIL_ALLOCATOR", |to, text| text.parse().map(|allocator| to.allocator = allocator)),
-    (LOG, |to, text| {
-        to.log = Some(text.to_owned());
-        Ok(())
-    }),
+    // The log is the process's, not an engine's, so `init_logging` applies this one.
+    (LOG, |_, _| Ok(())),
     ("POLYRAIL_TIMEOUT", |to, text| {
         let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
         to.timeout =
@@ -60,8 +58,6 @@ pub struct Settings {
     pub token: Option<String>,
     /// Where [`Engine::allocate`](crate::Engine::allocate) gets memory.
     pub allocator: Allocator,
-    /// The filter that [`init_logging`] uses.
-    pub log: Option<String>,
     /// The deadline of transfers that name none. The variable is in seconds.
     pub timeout: Duration,
     /// The most threads that move bytes at once. Default: one for each core, up to four for each rail.
@@ -77,7 +73,6 @@ impl Default for Settings {
             rails: Vec::new(),
             token: None,
             allocator: Allocator::default(),
-            log: None,
             timeout: Duration::from_secs(30),
             threads: None,
             host_dir: None,

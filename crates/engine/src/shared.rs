@@ -55,7 +55,7 @@ impl Shared {
             links: Links::default(),
             guests: Guests::default(),
             crew: Crew::new(threads.min(8) - 1),
-            streams: std::env::var("XSTREAMS").map_or(threads.min(4), |v| v.parse().unwrap()),
+            streams: threads.min(4),
             idle_workers: AtomicUsize::new(0),
             closed: AtomicBool::new(false),
             started: Instant::now(),
@@ -92,7 +92,7 @@ impl Shared {
             });
         }
         self.table.remove(memory.id);
-        if memory.backing.share.is_some() {
+        if memory.backing.share.strong_count() > 0 {
             self.tidy_soon();
         }
     }

@@ -141,7 +141,8 @@ impl Lane {
     pub fn drive(&self, shared: &Shared, reach: Reach) -> Option<bool> {
         let mut slot = try_lock(&self.running)?;
         let Some(running) = slot.as_mut() else { return Some(false) };
-        let before = running.stream.moved();
+        // Replies that were left in the buffer last time move no bytes now, but must still be acted on.
+        let (before, resumed) = (running.stream.moved(), running.more && self.dialled.is_some());
         if let Err(Broken(failure)) = self.step(shared, running, reach) {
             self.shut(shared, &mut slot, failure);
             return Some(true);
@@ -149,7 +150,7 @@ impl Lane {
         if (running.more || running.stream.tx.blocked) && self.custody.holder() == Holder::Poller {
             self.custody.arm(&shared.poller, Holder::Poller, running.prepare_to_sleep());
         }
-        Some(running.stream.moved() != before)
+        Some(resumed || running.stream.moved() != before)
     }
 
     fn step(&self, shared: &Shared, running: &mut Running, reach: Reach) -> Result<(), Broken> {

@@ -1,6 +1,7 @@
 //! Where an engine's own memory comes from.
 
 use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::{fmt, io};
 
 use rustix::fs::SealFlags;
@@ -32,8 +33,8 @@ impl Allocator {
         }
     }
 
-    /// The memory, and the mapping that keeps it.
-    pub(crate) fn allocate(self, len: usize) -> io::Result<(Backing, Mapping)> {
+    /// The memory, and what keeps it.
+    pub(crate) fn allocate(self, len: usize) -> io::Result<(Backing, impl Send + Sync + use<>)> {
         check_machine_has(len)?;
         let (mapping, file) = match self {
             Self::Mmap => (Mapping::anonymous(len)?, None),
@@ -46,8 +47,10 @@ impl Allocator {
         mapping.populate(self != Self::Mmap)?;
         // The seal leaves our mapping the only writable one that there can ever be.
         let seal = SealFlags::FUTURE_WRITE | SealFlags::SEAL;
-        let share = file.filter(|file| len >= WORTH_SHARING && rustix::fs::fcntl_add_seals(file, seal).is_ok());
-        Ok((Backing { base: mapping.base(), len, writable: true, fragile: false, share }, mapping))
+        let file =
+            file.filter(|file| len >= WORTH_SHARING && rustix::fs::fcntl_add_seals(file, seal).is_ok()).map(Arc::new);
+        let share = file.as_ref().map(Arc::downgrade).unwrap_or_default();
+        Ok((Backing { base: mapping.base(), len, writable: true, fragile: false, share }, (mapping, file)))
     }
 }
 

@@ -7,9 +7,9 @@ mod protection;
 mod table;
 
 use std::os::fd::OwnedFd;
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::{Mutex, Weak};
 
 pub use allocator::Allocator;
 pub(crate) use mapping::{Mapping, sealed_memfd};
@@ -33,13 +33,14 @@ pub(crate) struct Backing {
     pub writable: bool,
     /// A load from it may raise a signal, as from a file that has shrunk. Only system calls may touch it.
     pub fragile: bool,
-    /// A descriptor through which peers on this host can map it, read-only.
-    pub share: Option<Unshared<OwnedFd>>,
+    /// A descriptor through which peers on this host can map it, read-only. The region's handle owns it, so that a
+    /// batch which outlives the region does not keep its pages.
+    pub share: Weak<Unshared<OwnedFd>>,
 }
 
 impl Backing {
     pub fn plain(base: *mut u8, len: usize) -> Self {
-        Self { base: base.expose_provenance(), len, writable: true, fragile: false, share: None }
+        Self { base: base.expose_provenance(), len, writable: true, fragile: false, share: Weak::new() }
     }
 }
 

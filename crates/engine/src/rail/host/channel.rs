@@ -120,7 +120,7 @@ impl HostChannel {
     fn share(&mut self, memory: &Arc<Memory>) -> bool {
         // A mapping shows the whole region, so another user gets one only of what it may read anyway.
         let allowed = self.same_user || memory.rights.allow(Rights::Read);
-        let Some(file) = memory.backing.share.as_ref().filter(|_| allowed) else { return false };
+        let Some(file) = memory.backing.share.upgrade().filter(|_| allowed) else { return false };
         if !self.shared.contains_key(&memory.id) {
             if self.shared.len() >= MOST_MAPPINGS
                 || messages::send(&self.socket, SHARE, memory.id, Some(file.as_fd())).is_err()
@@ -164,10 +164,8 @@ impl Channel for HostChannel {
             self.ring_only -= 1;
             return Carriage::Copied;
         }
-        static X: std::sync::LazyLock<usize> =
-            std::sync::LazyLock::new(|| std::env::var("XCMA").map_or(WORTH_READING, |v| v.parse().unwrap()));
         let mapped = payload.by_region().all(|(memory, _)| self.share(memory));
-        if !mapped && (!reads_process || payload.mean_span() < *X) {
+        if !mapped && (!reads_process || payload.mean_span() < WORTH_READING) {
             return Carriage::Copied;
         }
         for (memory, spans) in payload.by_region() {

@@ -15,7 +15,7 @@ use crate::memory::copy::Span;
 use crate::rail::{Carriage, Channel, Socket, count, hung_up, share};
 
 /// Splicing pins each range's pages, which costs more than copying a range shorter than this.
-const WORTH_SPLICING: usize = 16 << 10;
+const WORTH_SPLICING: usize = 4 << 10;
 
 pub(super) struct TcpChannel {
     socket: Socket,
@@ -70,9 +70,7 @@ impl Channel for TcpChannel {
     }
 
     fn carriage(&mut self, payload: &Payload, _loans: &mut Vec<Loan>) -> Carriage {
-        static X: std::sync::LazyLock<usize> =
-            std::sync::LazyLock::new(|| std::env::var("XSPLICE").map_or(WORTH_SPLICING, |v| v.parse().unwrap()));
-        if payload.mean_span() >= *X { Carriage::Late } else { Carriage::Copied }
+        if payload.mean_span() >= WORTH_SPLICING { Carriage::Late } else { Carriage::Copied }
     }
 
     unsafe fn send(&mut self, head: &[u8], spans: &[Span], carriage: Carriage, _fragile: bool) -> io::Result<usize> {
