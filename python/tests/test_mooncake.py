@@ -176,9 +176,9 @@ def test_a_port_in_use_is_no_obstacle():
     assert Side(1, far.name).name != far.name
 
 
-def test_the_port_comes_from_the_allowed_range(monkeypatch):
-    port = free_port()
-    monkeypatch.setenv("MC_MIN_RPC_PORT", str(port))
-    monkeypatch.setenv("MC_MAX_RPC_PORT", str(port + 3))
-    sides = Side(1), Side(2)
-    assert {side.engine.get_rpc_port() for side in sides} < set(range(port, port + 4))
+def test_the_port_comes_from_the_allowed_range(spawn):
+    code = "from mooncake_support import Side; sides = Side(1), Side(2)"
+    child = spawn(code, MC_MIN_RPC_PORT="20000", MC_MAX_RPC_PORT="20099")
+    first, second = child("[side.engine.get_rpc_port() for side in sides]")
+    assert first != second
+    assert {first, second} < set(range(20000, 20100))

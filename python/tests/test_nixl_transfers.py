@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from nixl import _bindings as bindings
-from nixl._api import nixl_agent, nixl_prepped_dlist_handle, nixl_xfer_handle
+from nixl._api import nixl_agent, nixl_agent_config, nixl_prepped_dlist_handle, nixl_xfer_handle
 from nixl_support import acquainted, raises
 from support import KIB, MIB, at, eventually, payload
 
@@ -130,9 +130,18 @@ def test_telemetry_counts_merged_ranges(sides):
     assert 0 <= telemetry.postDuration <= telemetry.xferDuration <= (time.monotonic() - before) * 1e6 + 10
 
 
-def test_telemetry_must_be_asked_for(sides):
+def test_telemetry_counts_every_descriptor_of_a_plain_request(sides):
     near, far = sides
-    agent = nixl_agent("plain")
+    handle = near.agent.initialize_xfer("READ", near.ranges((0, 8), (8, 8)), far.ranges((0, 8), (8, 8)), "far")
+    assert near.agent.get_xfer_telemetry(near.run(handle)).descCount == 2
+
+
+@pytest.mark.parametrize("vetoed", [False, True])
+def test_telemetry_must_be_asked_for(monkeypatch, vetoed):
+    near, far = acquainted()
+    if vetoed:
+        monkeypatch.setenv("NIXL_TELEMETRY_ENABLE", "n")
+    agent = nixl_agent("plain", nixl_agent_config(capture_telemetry=vetoed))
     agent.register_memory(near.registered)
     agent.add_remote_agent(far.agent.get_agent_metadata())
     handle = agent.initialize_xfer("READ", near.ranges((0, 8)), far.ranges((0, 8)), "far")

@@ -77,6 +77,8 @@ fn each_run<P>(numbers: &[u64], strided: bool, mut into: P, push: impl Fn(&mut P
 pub struct Request {
     peer: Peer,
     write: bool,
+    /// As NIXL counts them: after merging only if they were picked from prepared lists.
+    descriptors: usize,
     state: Mutex<State>,
 }
 
@@ -96,9 +98,9 @@ struct Posted {
 }
 
 impl Request {
-    fn new(peer: &Peer, write: bool, batch: Batch) -> Request {
+    fn new(peer: &Peer, write: bool, descriptors: usize, batch: Batch) -> Request {
         let state = State { batch: Some(Arc::new(batch)), posted: None, active: false };
-        Request { peer: peer.clone(), write, state: Mutex::new(state) }
+        Request { peer: peer.clone(), write, descriptors, state: Mutex::new(state) }
     }
 
     fn posted(&self) -> Result<Option<Posted>> {
@@ -128,7 +130,7 @@ impl Request {
         }
         let ranges = near.iter().zip(far).map(|(near, far)| (near[0], far[0], near[1]));
         let batch = translate(write, &local.regions(), &remote.regions(), remote.peer.name(), ranges)?;
-        Ok(Request::new(&remote.peer, write, batch))
+        Ok(Request::new(&remote.peer, write, near.len(), batch))
     }
 
     /// From pairs of indices into two prepared lists.
@@ -156,7 +158,7 @@ impl Request {
         let mut batch = batch::empty(write);
         batch.reserve(near.len());
         batch.push_prepared(local, remote, near.iter().zip(&far).map(|(&near, &far)| (near as usize, far as usize)))?;
-        Ok(Request::new(peer, write, batch))
+        Ok(Request::new(peer, write, batch.ranges(), batch))
     }
 
     /// Replaces the notification of later posts.
@@ -206,13 +208,13 @@ impl Request {
         Ok(Some(true))
     }
 
-    /// Of the last post: seconds since, seconds to post, seconds to the end, bytes, ranges.
+    /// Of the last post: seconds since, seconds to post, seconds to the end, bytes, descriptors.
     #[expect(clippy::type_complexity, reason = "a Python tuple")]
     fn telemetry(&self) -> Result<Option<(f64, f64, f64, u64, usize)>> {
         let Some(Posted { transfer, at, took }) = self.posted()? else { return Ok(None) };
         let batch = lock(&self.state).batch.clone().ok_or_else(released)?;
         let [age, post, whole] = [at.elapsed(), took, took.max(transfer.elapsed())].map(|time| time.as_secs_f64());
-        Ok(Some((age, post, whole, batch.bytes(), batch.ranges())))
+        Ok(Some((age, post, whole, batch.bytes(), self.descriptors)))
     }
 
     /// Cancels it if it is running, and frees it.

@@ -81,8 +81,8 @@ class nixl_agent(Backends):
         self._local = _native.LocalMap(engine)
         self._agents = Agents(engine, self._local, config.enable_listen)
         self._registering = threading.RLock()
-        switch = os.environ.get("NIXL_TELEMETRY_ENABLE", "").lower()
-        self._telemetry = config.capture_telemetry or switch in ("1", "y", "yes", "on", "true", "enable")
+        switch = os.environ.get("NIXL_TELEMETRY_ENABLE", str(bool(config.capture_telemetry)))
+        self._telemetry = switch.lower() in ("1", "y", "yes", "on", "true", "enable")
 
     # Descriptors
 
@@ -202,11 +202,12 @@ class nixl_agent(Backends):
         backends: Sequence[str] = (),
         skip_desc_merge: bool = False,
     ) -> nixl_xfer_handle:
+        write = _IS_WRITE[operation]
         if getattr(local_indices, "ndim", 1) != 1 or getattr(remote_indices, "ndim", 1) != 1:
             raise _descriptors.bad_value("an array of indices must have one dimension")
         near, far, remote = local_xfer_side._prepared(), remote_xfer_side._prepared(), remote_xfer_side._remote
         with nixl_errors():
-            request = _native.Request.picked(_IS_WRITE[operation], near, local_indices, far, remote_indices)
+            request = _native.Request.picked(write, near, local_indices, far, remote_indices)
             assert remote is not None
             return self._handle(request, remote, notif_msg, backends)
 
@@ -219,10 +220,11 @@ class nixl_agent(Backends):
         notif_msg: Message = b"",
         backends: Sequence[str] = (),
     ) -> nixl_xfer_handle:
+        write = _IS_WRITE[operation]
         near, far = host_list(nixlXferDList, local_descs)._triples, host_list(nixlXferDList, remote_descs)._triples
         with nixl_errors():
             remote = self._agents[remote_agent]
-            request = _native.Request.between(_IS_WRITE[operation], self._local, near, remote.regions, far)
+            request = _native.Request.between(write, self._local, near, remote.regions, far)
             return self._handle(request, remote, notif_msg, backends)
 
     def transfer(self, handle: nixl_xfer_handle, notif_msg: Message = b"") -> Literal["PROC"]:
@@ -246,7 +248,7 @@ class nixl_agent(Backends):
 
     def get_xfer_telemetry(self, handle: nixl_xfer_handle) -> nixlXferTelemetry:
         if not self._telemetry:
-            raise nixlNoTelemetryError.because("the agent was made without capture_telemetry")
+            raise nixlNoTelemetryError.because("telemetry is off: see capture_telemetry and NIXL_TELEMETRY_ENABLE")
         with nixl_errors():
             measured = handle._request.telemetry()
         if measured is None:
