@@ -57,20 +57,31 @@ pub fn hundred_peers(lab: &mut Lab) {
             visit(&hub, &own, &peer.card, &buffer);
             visit(peer, &buffer, &hub.card, &lent);
         }
-        sleep(millis(2000));
-        let (load, usage) = (load(|| hub.usage()), hub.usage());
-        // Peers' regions that are mapped here count as resident, though they take no memory of their own.
-        let status = std::fs::read_to_string(format!("/proc/{}/status", hub.id())).unwrap();
-        let shared = status.lines().find_map(|line| line.strip_prefix("RssShmem:")).unwrap();
-        let shared = shared.trim_end_matches("kB").trim().parse::<usize>().unwrap() * KIB;
-        let mib = |bytes: usize| bytes as f64 / MIB as f64;
+        // For some seconds after traffic an engine still watches its lanes.
+        let [at_first, _, settled] = [(); 3].map(|()| load(|| hub.usage()));
+        let (usage, borrowed) = (hub.usage(), mapped_from_peers(hub.id()));
         println!(
-            "Idle with 100 {name} peers after traffic both ways: {load:.2}% of a core (target 1%), {:.1} MiB private \
-             and {:.1} MiB shared beyond its own regions (target 64), {} threads, {} descriptors",
-            mib(usage.memory as usize - shared - LEN),
-            mib(shared - LEN),
-            usage.threads,
-            usage.descriptors,
+            "100 {name} peers after traffic both ways, on {} threads and {} descriptors",
+            usage.threads, usage.descriptors
+        );
+        println!("  processor: {at_first:.2}% of a core in the first 3 s, {settled:.2}% after 6 s (target 1%)");
+        println!(
+            "  memory: {:.1} MiB beyond its regions (target 64), and views of {} MiB of its peers' regions",
+            (usage.memory as usize - borrowed - 2 * LEN) as f64 / MIB as f64,
+            borrowed / MIB,
         );
     }
+}
+
+/// Bytes of read-only shared mappings. They count as resident here, but are the peers' registered memory.
+fn mapped_from_peers(process: u32) -> usize {
+    let (mut total, mut is_view) = (0, false);
+    for line in std::fs::read_to_string(format!("/proc/{process}/smaps")).unwrap().lines() {
+        match line.split_whitespace().collect::<Vec<_>>()[..] {
+            ["Rss:", kib, _] if is_view => total += kib.parse::<usize>().unwrap() * KIB,
+            [range, access, ..] if range.contains('-') => is_view = access == "r--s",
+            _ => {}
+        }
+    }
+    total
 }

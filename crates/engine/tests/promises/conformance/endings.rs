@@ -125,6 +125,49 @@ pub fn a_write_given_up_at_a_stopped_target_cannot_land_on_a_later_one(rail: Rai
     }
 }
 
+pub fn a_write_given_up_is_still_fenced_once_its_peer_is_dropped_and_met_again(rail: Rail) {
+    let (engine, remote) = (rail.setup().start(), Remote::local(&rail.setup()));
+    let far = remote.buffer(Memory::Caller, 256 * KIB, 2);
+    let [first, second] = [3, 4].map(|seed| Buffer::new(&engine, Memory::Caller, 256 * KIB, seed));
+    for _ in 0..2 {
+        let peer = engine.meet(&remote.card).unwrap();
+        done(peer.ping());
+        remote.pause();
+        let given_up = outcome(peer.with_timeout(millis(20)).submit(&Direction::Write.repeated(&first, &far, 8)));
+        assert_eq!(fails(ErrorKind::TimedOut, given_up).effect(), Effect::Unknown);
+        drop(peer);
+        sleep(millis(50));
+        let later = Direction::Write.start(&engine.meet(&remote.card).unwrap(), &second, &far);
+        remote.resume();
+        done(later);
+        sleep(millis(30));
+        far.assert_holds(4);
+    }
+}
+
+pub fn a_notification_of_a_write_given_up_never_announces_the_sources_later_contents(rail: Rail) {
+    let pair = rail.pair();
+    for len in [KIB, 60 * KIB, 100 * KIB] {
+        let (local, far) = pair.buffers(Memory::Caller, len);
+        let mut batch = Direction::Write.repeated(&local, &far, 1);
+        // A lane that has carried bulk takes such a write as one slice.
+        done(pair.peer.submit(&Direction::Write.repeated(&local, &far, 100)));
+        far.fill(2);
+        batch.set_notification(Some(b"landed")).unwrap();
+        batch.set_timeout(millis(20));
+        pair.remote.pause();
+        fails(ErrorKind::TimedOut, outcome(pair.peer.submit(&batch)));
+        local.fill(3);
+        pair.remote.resume();
+        settle(&pair.peer);
+        match pair.remote.messages().len() {
+            0 => {}
+            1 => far.assert_holds(1),
+            count => panic!("it was announced {count} times"),
+        }
+    }
+}
+
 /// A node that starts transfers to `target`, so that it can be stopped.
 struct Initiator(Remote);
 

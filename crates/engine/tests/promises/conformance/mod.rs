@@ -36,6 +36,8 @@ macro_rules! suite {
                     an_ended_read_never_writes_its_destination_again
                     a_write_ended_at_a_running_target_is_quiet
                     a_write_given_up_at_a_stopped_target_cannot_land_on_a_later_one
+                    a_write_given_up_is_still_fenced_once_its_peer_is_dropped_and_met_again
+                    a_notification_of_a_write_given_up_never_announces_the_sources_later_contents
                     deregistering_ends_a_write_whether_or_not_the_writer_is_stopped
                     no_read_succeeds_with_bytes_from_after_deregistering
                     reads_racing_with_deregistering_get_the_old_bytes_or_an_error

@@ -119,6 +119,22 @@ fn rails_that_are_down_at_the_start_join_later() {
 }
 
 #[test]
+fn rails_that_are_added_later_can_replace_all_the_first_ones() {
+    in_lab(|lab| {
+        let (pair, mut hosts) = Pair::on_new_hosts(lab, Layout::Isolated, &[400], &[400]);
+        under_traffic(&pair, |progress| {
+            progress();
+            for (host, number) in hosts.iter_mut().zip(1..) {
+                host.add_rail(1, [10, 77, 1, number].into(), 24);
+            }
+            await_traffic(&hosts[0], 1);
+            hosts[1].shell("ip address flush dev rail0");
+            progress();
+        });
+    });
+}
+
+#[test]
 fn a_single_rail_is_redialled_until_the_deadline() {
     in_lab(|lab| {
         let (pair, [near, far]) = Pair::on_new_hosts(lab, Layout::Plain, &[1000], &[1000]);
@@ -265,6 +281,31 @@ fn a_paused_peer_is_not_a_dead_rail() {
             sleep(millis(400));
             pair.remote.resume();
         });
+        assert!(lost <= lanes, "six pauses cost {lost} lanes, of {lanes}");
+    });
+}
+
+#[test]
+fn an_engine_that_was_itself_paused_does_not_blame_its_lanes() {
+    in_lab(|lab| {
+        let hosts = [(); 2].map(|()| lab.host(Layout::Routed, &[400; 4]));
+        let [initiator, target] = hosts.each_ref().map(Remote::on);
+        let (local, far) = (initiator.buffer(Memory::Caller, 4 * MIB, 1), target.buffer(Memory::Caller, 4 * MIB, 2));
+        initiator.call((target.card.to_bytes(), local.index, far.to_bytes()), |site, (card, local, far)| {
+            let (peer, far) = (site.meet(&card), polyrail::RemoteRegion::from_bytes(&far).unwrap());
+            site.transfers.push(peer.submit(&Direction::Write.repeated(&site.buffers[local], &far, 50)).unwrap());
+        });
+        for _ in 0..6 {
+            sleep(millis(100));
+            initiator.pause();
+            sleep(millis(200));
+            initiator.resume();
+        }
+        let (lost, lanes) = initiator.call((), |site, ()| {
+            site.transfers[0].wait().unwrap();
+            (lane_total(&site.peers[0], |lane| lane.failures), lane_total(&site.peers[0], |lane| lane.up as u64))
+        });
+        far.assert_holds(1);
         assert!(lost <= lanes, "six pauses cost {lost} lanes, of {lanes}");
     });
 }
