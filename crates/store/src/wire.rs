@@ -16,7 +16,7 @@ pub enum ToMaster {
     Open { channel: u64 },
     /// A client's request. It sends the next only after the answer.
     Ask(Request),
-    /// The client is still writing, and wants to keep its reservations.
+    /// The client is still there: it is writing and wants to keep its reservations, or it answers `Wait`.
     Renew,
     /// A holder begins.
     Join(Join),

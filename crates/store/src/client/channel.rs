@@ -76,7 +76,7 @@ impl Channel {
         let is_wanted = || Instant::now() < deadline && context.check_open().is_ok();
         loop {
             match link.receive(MAX_FRAME, SILENCE, is_wanted)? {
-                FromMaster::Wait if is_wanted() => {}
+                FromMaster::Wait if is_wanted() => link.send(&ToMaster::Renew)?,
                 FromMaster::Wait => return Err(io::Error::other("it is waiting for holders")),
                 FromMaster::Answer { reset, sites, response } => {
                     if reset {

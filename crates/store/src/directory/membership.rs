@@ -31,9 +31,12 @@ impl Directory {
                 }
             }
             Some(known) if !self.adopts(known) => return self.turn_away(conn, FromMaster::Expelled),
-            adopted => match self.admit(&join.name, adopted.is_some()) {
-                Some(id) => id,
-                None => return self.turn_away(conn, FromMaster::NameTaken),
+            stranger => match self.namesake(&join.name).map(|id| (id, &self.catalog.holders[id])) {
+                // The same holder again: either this message was delayed, or its welcome was lost.
+                Some((_, known)) if known.stamps == join.stamps && known.standing == Standing::Serving => return false,
+                Some((id, known)) if known.stamps == join.stamps && known.id.epoch == self.epoch => id,
+                Some((_, known)) if known.is_responsive() => return self.turn_away(conn, FromMaster::NameTaken),
+                _ => self.admit(&join.name, stranger.is_some()),
             },
         };
         if let Some(earlier) = self.catalog.holders[id].conn {
@@ -59,17 +62,20 @@ impl Directory {
         false
     }
 
-    fn admit(&mut self, name: &str, awaited: bool) -> Option<HolderId> {
-        match self.catalog.holders.iter().find(|(_, holder)| holder.name == name && holder.expelling.is_none()) {
-            Some((_, namesake)) if namesake.is_responsive() => return None,
-            Some((namesake, _)) => self.expel(namesake, "another holder has taken its name"),
-            None => {}
+    fn namesake(&self, name: &str) -> Option<HolderId> {
+        let mut staying = self.catalog.holders.iter().filter(|(_, holder)| holder.expelling.is_none());
+        staying.find(|(_, holder)| holder.name == name).map(|(id, _)| id)
+    }
+
+    fn admit(&mut self, name: &str, awaited: bool) -> HolderId {
+        if let Some(namesake) = self.namesake(name) {
+            self.expel(namesake, "another holder has taken its name");
         }
         log::info!("holder {name:?} joins");
         let (id, standing) = (self.next_version(), Standing::Admitting(self.revision + 1));
         let id = self.catalog.holders.insert(Holder { id, name: name.into(), standing, awaited, ..Holder::default() });
         self.persist();
-        Some(id)
+        id
     }
 
     fn welcome(&mut self, id: HolderId) {
@@ -124,7 +130,7 @@ impl Directory {
 
     pub(super) fn age_holders(&mut self, step: Duration) {
         // If it hears nobody, the master may be the one that is cut off. Nothing is gained by expelling then.
-        let in_touch = !self.pending.is_empty() || self.heard_at.is_some_and(|at| self.now < at + LATE);
+        let in_touch = self.heard_at.is_some_and(|at| self.now < at + LATE);
         let (timeout, mut silent) = (self.config.holder_timeout, Vec::new());
         for (id, holder) in self.catalog.holders.iter_mut().filter(|(_, holder)| holder.expelling.is_none()) {
             let is_kept_waiting = holder.conn.is_some() && matches!(holder.standing, Standing::Admitting(_));

@@ -12,21 +12,23 @@ use crate::sync::lock;
 use crate::wire::{Fetch, MountState};
 use crate::{Error, Result};
 
-/// The start and end of every mount in this process, whichever store has it.
-static CLAIMED: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
+/// The start and end of every mount, whichever store has it. They are kept by process, since a forked child does not
+/// inherit the memory and may be given the same addresses.
+static CLAIMED: Mutex<BTreeMap<(u32, usize), usize>> = Mutex::new(BTreeMap::new());
 
 /// Keeps other mounts off a range of addresses.
-struct Claim(usize);
+struct Claim((u32, usize));
 
 impl Claim {
     fn new(region: &Region) -> Result<Self> {
-        let (start, len) = (region.as_ptr().addr(), region.len());
+        let (process, start, len) = (std::process::id(), region.as_ptr().addr(), region.len());
         let mut claimed = lock(&CLAIMED);
-        if let Some((other, _)) = claimed.range(..start + len).next_back().filter(|(_, end)| **end > start) {
+        let nearest = claimed.range((process, 0)..(process, start + len)).next_back();
+        if let Some(((_, other), _)) = nearest.filter(|(_, end)| **end > start) {
             return Err(Error::invalid(format!("the {len} bytes at {start:#x} overlap the mount at {other:#x}")));
         }
-        claimed.insert(start, start + len);
-        Ok(Self(start))
+        claimed.insert((process, start), start + len);
+        Ok(Self((process, start)))
     }
 }
 
@@ -112,7 +114,7 @@ impl Lent {
 impl Memory for Lent {
     fn stamp(&mut self, slot: u32, value: u32) {
         // It fails only once the table is revoked, and then no reader can check against it.
-        _ = self.stamps.atomic(slot as usize * size_of::<u32>(), Atomic::Set(value));
+        _ = self.stamps.atomic(slot as usize * size_of::<u32>(), Atomic::Set(value.to_le()));
     }
 
     fn fence(&mut self, mount: u64) -> Vec<u8> {
