@@ -4,7 +4,7 @@ use std::io::Write;
 use std::os::fd::FromRawFd;
 use std::sync::Arc;
 
-use polyrail::{Allocator, ErrorKind, RemoteRegion, Rights};
+use polyrail::{Allocator, ErrorKind, Region, RemoteRegion, Rights};
 use polyrail_lab::{Usage, eventually};
 
 use crate::support::*;
@@ -127,6 +127,33 @@ pub fn unmapped_memory_is_refused_and_an_owner_is_dropped_on_deregistering(rail:
             assert_names(engine.allocate_with(allocator, len, Rights::None).err().unwrap(), len);
         }
     }
+}
+
+pub fn a_revoked_region_keeps_its_bytes_for_its_owner(rail: Rail) {
+    let pair = rail.pair();
+    for memory in Memory::ALL {
+        let (local, far) = pair.buffers(memory, MIB);
+        pair.remote.call(far.index, |site, index| (0..2).for_each(|_| Region::revoke(&site.buffers[index]).unwrap()));
+        for direction in Direction::BOTH {
+            fails(ErrorKind::Stale, outcome(direction.start(&pair.peer, &local, &far)));
+        }
+        local.assert_holds(1);
+        far.assert_holds(2);
+    }
+}
+
+pub fn read_only_memory_can_only_be_a_source(rail: Rail) {
+    static CONSTANT: [u8; 100 * KIB] = [7; 100 * KIB];
+    let pair = rail.pair();
+    // SAFETY: the bytes are static, and the engine documents that it never writes to read-only memory.
+    let register =
+        |rights| unsafe { pair.engine.register_raw(CONSTANT.as_ptr().cast_mut(), CONSTANT.len(), rights, ()) };
+    fails(ErrorKind::Denied, register(Rights::ReadWrite));
+    let (region, far) = (register(Rights::Read).unwrap(), pair.remote.buffer(Memory::Caller, CONSTANT.len(), 2));
+    fails(ErrorKind::Denied, outcome(Direction::Read.start(&pair.peer, &region, &far)));
+    fails(ErrorKind::Denied, region.atomic(0, polyrail::Atomic::Add(1u32)));
+    done(Direction::Write.start(&pair.peer, &region, &far));
+    pair.remote.call(far.index, |site, index| site.buffers[index].assert_equals(&CONSTANT));
 }
 
 pub fn overlapping_regions_are_deregistered_in_every_order_under_traffic(rail: Rail) {

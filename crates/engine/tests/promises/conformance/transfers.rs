@@ -241,7 +241,8 @@ pub fn a_transfer_can_be_polled_awaited_or_dropped(rail: Rail) {
     assert!(matches!((polled.test(), polled.wait(), polled.cancel()), (Some(Ok(())), Ok(()), Ok(()))));
     assert_eq!(polled.elapsed(), took);
 
-    block_on(write(4)).unwrap();
+    let shared = write(4);
+    thread::scope(|scope| (0..3).for_each(|_| drop(scope.spawn(|| block_on(shared.clone()).unwrap()))));
     far.assert_holds(4);
 
     drop(write(5));

@@ -2,6 +2,7 @@
 
 mod addresses;
 mod failover;
+mod fence;
 mod isolation;
 mod lifetime;
 mod mock;

@@ -189,3 +189,20 @@ fn a_neighbour_without_the_host_rail_is_reached_by_tcp_unless_that_is_ruled_out(
         fails(ErrorKind::Unreachable, promptly(|| strict.connect(&pair.remote.address).and_then(ping)));
     });
 }
+
+#[test]
+fn containers_that_share_a_folder_use_the_host_rail_and_leave_the_folder_empty() {
+    in_lab(|lab| {
+        let hosts = [(); 2].map(|()| lab.host(Layout::Plain, &[UNSHAPED]));
+        let folder = std::path::Path::new("/dev/shm").join(format!("polyrail-test-{}", std::process::id()));
+        std::fs::create_dir(&folder).unwrap();
+        let setup = |host| Setup { host_dir: Some(folder.clone()), ..Setup::on(host) };
+        hosts[0].enter();
+        let pair = Pair::join(&setup(&hosts[0]), Remote::start_in(Node::on(&hosts[1]), &setup(&hosts[1])));
+        let path = path_taken(&pair).0;
+        pair.engine.close();
+        pair.remote.call((), |site, ()| site.engine().close());
+        std::fs::remove_dir(&folder).unwrap();
+        assert_eq!(path, Transport::Host);
+    });
+}

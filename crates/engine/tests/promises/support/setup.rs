@@ -18,6 +18,7 @@ pub struct Setup {
     pub transports: Vec<String>,
     pub rails: Vec<String>,
     pub token: Option<String>,
+    pub host_dir: Option<std::path::PathBuf>,
 }
 
 impl Setup {
@@ -49,6 +50,7 @@ impl Setup {
         settings.transports = self.transports.iter().map(|name| name.parse().unwrap()).collect();
         settings.rails = self.rails.clone();
         settings.token = self.token.clone();
+        settings.host_dir = self.host_dir.clone();
         settings.timeout = Duration::from_secs(60);
         let builder = self.listen.iter().fold(Engine::builder().settings(settings), EngineBuilder::listen);
         self.name.iter().fold(builder, EngineBuilder::name)
