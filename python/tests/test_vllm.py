@@ -42,8 +42,9 @@ OPTIONS = [
 ]
 # vLLM's Mooncake connector asks for the current accelerator, which raises on a CPU.
 NO_ACCELERATOR = """
-import sys
-if "multiprocessing" in " ".join(sys.orig_argv) or "serve" in sys.orig_argv:
+import importlib.util, sys
+is_server = "multiprocessing" in " ".join(sys.orig_argv) or "serve" in sys.orig_argv
+if is_server and importlib.util.find_spec("torch"):
     import torch
     torch.accelerator.current_device_index = lambda: 0
 """
