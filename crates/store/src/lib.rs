@@ -61,3 +61,8 @@ pub mod internal {
     pub use crate::net::{frame, handshake};
     pub use crate::wire;
 }
+
+/// Runs the manual's example.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/store.md")]
+struct Manual;

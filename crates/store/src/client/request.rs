@@ -164,7 +164,7 @@ impl<'a> Get<'a> {
             Shape::Owned(bytes, range) => {
                 let (offset, len) = range.unwrap_or((0, size as usize));
                 check_range(offset, len)?;
-                *bytes = vec![0; len];
+                *bytes = zeroed(len).map_err(|error| Error::system(format!("make room for {key:?}"), error))?;
                 Ok(vec![(offset, Target::Bytes(bytes))])
             }
             Shape::Ranges(offsets) => {
@@ -186,6 +186,14 @@ impl<'a> Get<'a> {
     }
 }
 
+/// An object may be larger than this machine's memory, and a failure of `vec!` would abort the process.
+fn zeroed(len: usize) -> std::result::Result<Vec<u8>, std::collections::TryReserveError> {
+    if len > 64 << 20 {
+        std::hint::black_box(Vec::<u8>::new()).try_reserve_exact(len)?;
+    }
+    Ok(vec![0; len])
+}
+
 /// What a get found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -196,4 +204,15 @@ pub struct Found {
     pub bytes: u64,
     /// The put that made it.
     pub version: Version,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_larger_than_memory_is_an_error() {
+        let error = Get::owned("vast", None).targets(1 << 60, Version::default()).unwrap_err();
+        assert!(error.kind() == ErrorKind::System && error.to_string().contains("vast"), "{error}");
+    }
 }

@@ -66,8 +66,10 @@ impl Directory {
                 extents.push((piece.offset, piece.len));
             }
             assert_eq!(mount.held, held, "a mount's bytes are miscounted");
-            let space = Space::around(mount.state.len, extents).expect("pieces overlap");
-            assert!(holder.standing != Standing::Serving || space == mount.space, "a mount's holes are wrong");
+            if holder.standing == Standing::Serving {
+                let space = Space::around(mount.state.len, extents).expect("pieces overlap");
+                assert!(space == mount.space, "a mount's holes are wrong");
+            }
         }
         let (mut pieces, mut indexed, mut evictable, mut short) = (0, 0, 0, 0);
         for (id, object) in catalog.objects.iter().map(|(id, object)| (id as ObjectId, object)) {

@@ -118,6 +118,11 @@ impl StateFile {
 
 #[cfg(test)]
 mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::any;
+    use proptest::sample::Index;
+    use proptest::test_runner::{Config, RngSeed};
+
     use super::*;
     use crate::Version;
     use crate::directory::Member;
@@ -147,6 +152,27 @@ mod tests {
             flipped[at] ^= 1;
             for damaged in [&flipped, &bytes[..at]] {
                 assert_eq!(decode(damaged, "it").map_err(|error| error.kind()), Err(ErrorKind::StateFile));
+            }
+        }
+    }
+
+    proptest::proptest! {
+        #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+        #[test]
+        fn an_edit_gives_the_saved_state_or_an_error(
+            (cluster, epoch, names) in (any::<u64>(), any::<u64>(), any::<Vec<String>>()),
+            (at, cut, pasted) in (any::<Index>(), 0..4usize, vec(any::<u8>(), 0..4)),
+        ) {
+            let members = names.into_iter().take(3).map(|name| Member { id: Version { epoch, sequence: 1 }, name });
+            let state = Durable { cluster, epoch, members: members.collect() };
+            let mut bytes = encode(&state);
+            assert_eq!(decode(&bytes, "it").as_ref(), Ok(&state));
+            let at = at.index(bytes.len() - cut);
+            bytes.splice(at..at + cut, pasted);
+            match decode(&bytes, "it") {
+                Ok(read) => assert_eq!(read, state),
+                Err(error) => assert!(error.kind() == ErrorKind::StateFile && error.to_string().starts_with("it ")),
             }
         }
     }

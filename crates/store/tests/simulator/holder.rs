@@ -1,0 +1,209 @@
+//! Drives the real ledger over a model of a holder's memory.
+
+use std::collections::BTreeMap;
+
+use polyrail_store::Version;
+use polyrail_store::internal::wire::{Fetch, FromMaster, MountState};
+use polyrail_store::internal::{self, Ledger, Memory};
+
+use crate::transfer::{Owner, Step, Transfer, reading};
+use crate::world::{Event, Node, PATIENCE, TICK, Time, Trouble, World};
+
+pub struct Holder {
+    pub name: usize,
+    pub is_alive: bool,
+    pub ledger: Ledger,
+    pub memory: Lent,
+    pub trouble: Trouble,
+    pub link: Option<usize>,
+    pub member: Option<Version>,
+    /// Until when a master had cause to doubt it, and when the leader last heard from it.
+    pub suspect_until: Time,
+    pub last_heard: Time,
+    heard_master_at: Time,
+    mounts_ever: u64,
+}
+
+#[derive(Default)]
+pub struct Lent {
+    pub mounts: BTreeMap<u64, Mount>,
+    pub stamps: BTreeMap<u32, u32>,
+    /// Each with the window that was open when it was asked for.
+    fetches: Vec<(Fetch, Option<u64>)>,
+}
+
+pub struct Mount {
+    pub bytes: Vec<u8>,
+    pub window: u64,
+    pub is_draining: bool,
+}
+
+/// Cards and descriptors are just numbers here.
+fn opaque(number: u64) -> Vec<u8> {
+    vec![number as u8]
+}
+
+impl Memory for Lent {
+    fn stamp(&mut self, slot: u32, value: u32) {
+        self.stamps.insert(slot, value);
+    }
+
+    fn fence(&mut self, mount: u64) -> Vec<u8> {
+        let mount = self.mounts.get_mut(&mount).expect("a fence of a mount that has gone");
+        mount.window += 1;
+        opaque(mount.window)
+    }
+
+    fn fetch(&mut self, fetch: Fetch) {
+        let window = self.mounts.get(&fetch.mount).map(|mount| mount.window);
+        self.fetches.push((fetch, window));
+    }
+}
+
+impl World {
+    pub fn start_holder(&mut self, name: usize) {
+        let id = self.holders.len();
+        self.trace(format_args!("Holder({id}) starts as h{name}"));
+        self.holders.push(Holder {
+            name,
+            is_alive: true,
+            ledger: Ledger::new(format!("h{name}"), format!("host{}", name % 3), opaque(id as u64), opaque(id as u64)),
+            memory: Lent::default(),
+            trouble: Trouble::default(),
+            link: None,
+            member: None,
+            suspect_until: 0,
+            last_heard: 0,
+            heard_master_at: 0,
+            mounts_ever: 0,
+        });
+        (0..self.random.u8(1..=3)).for_each(|_| self.mount(id));
+        self.tick_holder(id);
+    }
+
+    pub fn mount(&mut self, id: usize) {
+        let len = if self.plan.is_roomy { 1 << 16 } else { self.random.usize(100..900) };
+        let holder = &mut self.holders[id];
+        holder.mounts_ever += 1;
+        let (mount, window) = (holder.mounts_ever, opaque(0));
+        holder.memory.mounts.insert(mount, Mount { bytes: vec![0; len], window: 0, is_draining: false });
+        holder.ledger.mount(MountState { id: mount, len: len as u64, data: opaque(mount), window, draining: false });
+        self.flush_holder(id);
+    }
+
+    pub fn drain(&mut self, id: usize, mounts: &[u64]) {
+        let holder = &mut self.holders[id];
+        mounts.iter().for_each(|mount| holder.memory.mounts.get_mut(mount).unwrap().is_draining = true);
+        holder.ledger.drain(mounts);
+        self.flush_holder(id);
+    }
+
+    pub fn unmount(&mut self, id: usize, mount: u64, is_graceful: bool) {
+        self.note_loss(id, Some(mount), is_graceful);
+        let holder = &mut self.holders[id];
+        holder.ledger.unmount(mount, &mut holder.memory);
+        holder.memory.mounts.remove(&mount);
+        self.flush_holder(id);
+    }
+
+    pub fn end_holder(&mut self, id: usize, says_goodbye: bool) {
+        self.note_loss(id, None, false);
+        let holder = &mut self.holders[id];
+        if says_goodbye {
+            holder.ledger.leave(&mut holder.memory);
+            self.flush_holder(id);
+        }
+        self.holders[id].is_alive = false;
+        match self.holders[id].link.take() {
+            Some(link) if says_goodbye => self.send_up(link, None),
+            Some(link) => self.cut(link),
+            None => {}
+        }
+    }
+
+    pub fn tick_holder(&mut self, id: usize) {
+        if !self.holders[id].is_alive {
+            return;
+        }
+        if self.now > self.holders[id].heard_master_at + PATIENCE {
+            self.hang_up_holder(id);
+        }
+        if self.holders[id].link.is_none()
+            && let Some(link) = self.dial(Node::Holder(id))
+        {
+            let holder = &mut self.holders[id];
+            (holder.link, holder.heard_master_at) = (Some(link), self.now);
+            holder.ledger.connected();
+            self.flush_holder(id);
+        }
+        let delay = self.random.u64(TICK / 2..2 * TICK);
+        self.after(delay, Event::Tick(Node::Holder(id)));
+    }
+
+    fn hang_up_holder(&mut self, id: usize) {
+        if let Some(link) = self.holders[id].link.take() {
+            self.holders[id].ledger.disconnected();
+            self.send_up(link, None);
+        }
+    }
+
+    pub fn holder_receives(&mut self, id: usize, link: usize, message: Option<FromMaster>) {
+        let holder = &mut self.holders[id];
+        if holder.link != Some(link) {
+            return;
+        }
+        let Some(message) = message else { return self.hang_up_holder(id) };
+        holder.heard_master_at = self.now;
+        let member = if let FromMaster::Welcome { membership, .. } = &message { Some(membership.member) } else { None };
+        let stays = holder.ledger.receive(message, &mut holder.memory);
+        holder.member = member.filter(|_| stays).or(holder.member);
+        self.flush_holder(id);
+        if !stays {
+            self.hang_up_holder(id);
+        }
+    }
+
+    pub fn fetch_ended(&mut self, id: usize, link: Option<usize>, task: u64, is_whole: bool) {
+        if !is_whole {
+            self.checker.see("a fetch that failed");
+        }
+        if link.is_some() && self.holders[id].link == link {
+            self.holders[id].ledger.fetched(task, is_whole);
+            self.flush_holder(id);
+        }
+    }
+
+    fn flush_holder(&mut self, id: usize) {
+        while let Some(link) = self.holders[id].link
+            && let Some(message) = self.holders[id].ledger.poll()
+        {
+            self.send_up(link, Some(message));
+        }
+        for (fetch, window) in std::mem::take(&mut self.holders[id].memory.fetches) {
+            self.start_fetch(id, fetch, window);
+        }
+        while let Some(event) = self.holders[id].ledger.event() {
+            match event {
+                internal::Event::Drained(mount, _) if self.holders[id].memory.mounts.contains_key(&mount) => {
+                    self.unmount(id, mount, true)
+                }
+                internal::Event::Expelled => self.checker.see("a holder that learnt of its expulsion"),
+                _ => {}
+            }
+        }
+    }
+
+    /// The bytes land in the mount before their stamps are checked, as they really do.
+    fn start_fetch(&mut self, holder: usize, fetch: Fetch, window: Option<u64>) {
+        let Fetch { task, mount, offset, start, len, from, sites } = fetch;
+        let link = self.holders[holder].link;
+        let site = |id| sites.iter().find(|site| site.id == id).expect("a fetch names a site that it does not bring");
+        let steps = reading(&mut self.random, &from, site, start, len);
+        let (Some(mut steps), Some(window)) = (steps, window) else {
+            return self.fetch_ended(holder, link, task, false);
+        };
+        let reads = steps.iter().filter(|step| matches!(step, Step::Read { .. })).count();
+        steps.insert(reads, Step::Write { holder, mount, window, offset: offset as usize, part: 0..len as usize });
+        self.launch(Transfer { owner: Owner::Fetch { holder, link, task }, steps, bytes: vec![0; len as usize] });
+    }
+}

@@ -1,0 +1,124 @@
+//! Several masters, and a real etcd to choose between them.
+
+use std::thread;
+use std::time::Duration;
+
+use polyrail_lab::eventually;
+use polyrail_store::{Master, State};
+
+use crate::proxy::Proxy;
+use crate::restarts::under_load;
+use crate::rig::*;
+use crate::servers::{Etcd, MasterProcess, Recipe, is_leader};
+
+fn start_leader(recipe: &Recipe) -> MasterProcess {
+    let master = recipe.start();
+    eventually("it is elected", || is_leader(&master));
+    master
+}
+
+#[test]
+fn clients_follow_as_leaders_die_and_resign_and_nothing_is_lost() {
+    let Some(etcd) = Etcd::start() else { return };
+    let recipes = [(); 3].map(|()| Recipe::with_etcd(&etcd.endpoint));
+    let mut masters = Vec::from(recipes.clone().map(|recipe| recipe.start()));
+    let (by_etcd, by_list) = (format!("etcd://{}", etcd.endpoint), recipes.map(|recipe| recipe.address).join(","));
+    let holders = [hold(&by_etcd, "a", &[8 * MIB]), hold(&by_list, "b", &[8 * MIB])];
+    let resting = Objects::new("resting", 200, 5000).put(&holders[1].0);
+    let mut take_leader = || {
+        let leaders: Vec<_> = (0..masters.len()).filter(|it| is_leader(&masters[*it])).collect();
+        assert_eq!(leaders.len(), 1);
+        masters.remove(leaders[0])
+    };
+    under_load(&connect(&by_etcd), |await_progress| {
+        await_progress();
+        drop(take_leader());
+        await_progress();
+        take_leader().call((), |master, ()| *master = None);
+        await_progress();
+    });
+    holders.iter().for_each(|(store, _)| resting.assert_present(store));
+}
+
+#[test]
+fn a_leader_that_wakes_up_deposed_serves_nothing_of_its_own() {
+    let Some(etcd) = Etcd::start() else { return };
+    let [first, second] = [(); 2].map(|()| Recipe::with_etcd(&etcd.endpoint));
+    let (old, new) = (start_leader(&first), second.start());
+    let cluster = format!("etcd://{}", etcd.endpoint);
+    let (store, _mounts) = hold(&cluster, "h", &[MIB]);
+    let loyal = connect(&first.address);
+    let [removed, replaced] = ["removed", "replaced"].map(|prefix| Objects::new(prefix, 10, 5000).put(&loyal));
+
+    old.pause();
+    eventually("the standby takes over", || is_leader(&new));
+    let (removed, replaced) = (removed.remove(&store), replaced.changed().put_with(&store, &replacing()));
+    let late = thread::scope(|scope| {
+        // These wait in the old leader's sockets.
+        scope.spawn(|| removed.assert_absent(&loyal));
+        let late = scope.spawn(|| Objects::new("late", 10, 5000).put(&loyal));
+        thread::sleep(Duration::from_millis(200));
+        old.resume();
+        late.join().unwrap()
+    });
+    assert!(!is_leader(&old) && is_leader(&new));
+    late.assert_present(&store);
+    replaced.assert_present(&loyal);
+
+    drop(new);
+    for store in [&store, &loyal] {
+        removed.assert_absent(store);
+        replaced.assert_present(store);
+        late.assert_present(store);
+    }
+}
+
+#[test]
+fn a_leader_cut_off_from_etcd_alone_steps_down() {
+    let Some(etcd) = Etcd::start() else { return };
+    let proxy = Proxy::to(&etcd.endpoint);
+    let (old, new) = (start_leader(&Recipe::with_etcd(&proxy.address)), Recipe::with_etcd(&etcd.endpoint).start());
+    let cluster = format!("etcd://{}", etcd.endpoint);
+    let _holders = ["a", "b"].map(|name| hold(&cluster, name, &[8 * MIB]));
+    under_load(&connect(&cluster), |await_progress| {
+        await_progress();
+        proxy.hold_everything();
+        eventually("the standby takes over", || is_leader(&new));
+        assert!(!is_leader(&old), "there are two leaders");
+        await_progress();
+        proxy.release();
+        await_progress();
+        assert!(is_leader(&new) && !is_leader(&old));
+    });
+}
+
+#[test]
+fn objects_outlive_an_outage_of_etcd_itself() {
+    let Some(mut etcd) = Etcd::start() else { return };
+    let master = start_leader(&Recipe::with_etcd(&etcd.endpoint));
+    let (store, _mounts) = hold(&format!("etcd://{}", etcd.endpoint), "h", &[MIB]);
+    let objects = Objects::new("k", 50, 5000).put(&store);
+    etcd.process = None;
+    eventually("its lease runs out", || !is_leader(&master));
+    etcd.restart();
+    objects.assert_present(&store);
+    objects.changed().put_with(&store, &replacing()).assert_present(&store);
+}
+
+#[test]
+fn clusters_share_an_etcd_and_a_standby_sends_clients_on() {
+    let Some(etcd) = Etcd::start() else { return };
+    let start = |cluster: &str| {
+        let mut options = Recipe::in_memory().options();
+        options.state = State::Etcd { endpoints: vec![format!("http://{}", etcd.endpoint)], cluster: cluster.into() };
+        Master::start(options).unwrap()
+    };
+    let leaders = ["red", "redder"].map(start);
+    eventually("each cluster has a leader", || leaders.iter().all(Master::is_leader));
+    let standby = start("red");
+    let [red, redder] = ["red", "redder"].map(|it| hold(&format!("etcd://{}/{it}", etcd.endpoint), "h", &[MIB]));
+    let objects = Objects::new("k", 5, 5000).put(&red.0);
+    objects.assert_absent(&redder.0);
+    objects.assert_present(&connect(&standby.address().to_string()));
+    assert!(!standby.is_leader());
+}

@@ -1,0 +1,21 @@
+//! The store with real masters and engines, in this process and in others. All traffic stays on loopback, or in
+//! network namespaces that a test makes.
+
+mod access;
+mod bad_input;
+mod election;
+mod eviction;
+mod holders;
+mod mounts;
+mod objects;
+mod placement;
+mod protocol;
+mod proxy;
+mod races;
+mod restarts;
+mod rig;
+#[path = "../common/servers.rs"]
+mod servers;
+mod stalls;
+#[path = "../common/values.rs"]
+mod values;

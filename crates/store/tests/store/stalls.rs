@@ -1,0 +1,151 @@
+//! Readers and writers that stop at the worst moment. A proxy holds back the master's answer to find that moment.
+
+use std::thread;
+use std::time::Duration;
+
+use polyrail_lab::eventually;
+use polyrail_store::ErrorKind::{NoSpace, NotFound};
+use polyrail_store::{Pin, PutOptions, Stored};
+
+use crate::proxy::Proxy;
+use crate::races::READS;
+use crate::rig::*;
+use crate::values::value;
+
+const WRITER_TIMEOUT: Duration = Duration::from_secs(1);
+
+#[test]
+fn a_reader_whose_object_is_overwritten_after_the_lookup_never_gets_the_intruder() {
+    let pool = Pool::new();
+    let (proxy, _holder, writer) = (Proxy::to(&pool.address), pool.holder("h", &[MIB]), pool.client());
+    let reader = connect(&proxy.address);
+    for (way, (read, is_replaced)) in READS.into_iter().flat_map(|read| [(read, false), (read, true)]).enumerate() {
+        let [old, intruder, new] = [0, 1, 2].map(|step| value("k", (3 * way + step) as u64, MIB / 2));
+        writer.put("k", &old).unwrap();
+        let hits = pool.status().hits;
+        proxy.hold_answers();
+        let got = thread::scope(|scope| {
+            let reading = scope.spawn(|| read(&reader, "k", MIB / 2));
+            eventually("the master has told where it is", || pool.status().hits > hits);
+            writer.remove("k").unwrap();
+            writer.put("intruder", &intruder).unwrap();
+            if is_replaced {
+                writer.put("k", &new).unwrap();
+            }
+            proxy.release();
+            reading.join().unwrap()
+        });
+        if is_replaced {
+            assert!(got.unwrap() == new, "read {way}");
+        } else {
+            assert_fails(got, NotFound, "k");
+        }
+        writer.remove_matching("").unwrap();
+    }
+}
+
+#[test]
+fn a_batch_that_is_paused_for_many_timeouts_still_succeeds() {
+    let brief = Duration::from_millis(300);
+    let pool = Pool::with(|options| (options.writer_timeout, options.soft_pin) = (brief, brief));
+    let (proxy, (store, _mounts)) = (Proxy::to(&pool.address), pool.holder("h", &[8 * MIB]));
+    let objects = Objects::new("k", 6722, 500).put(&store);
+    let reader = Remote::start(&proxy.address, "reader", &[]);
+    proxy.hold_answers();
+    let reading = reader.start(objects, |remote, objects| objects.assert_present(remote.store()));
+    eventually("the master has told where they are", || pool.status().hits > 0);
+    reader.pause();
+    proxy.release();
+    thread::sleep(5 * brief);
+    reader.resume();
+    reading.wait();
+}
+
+#[test]
+fn a_writer_that_dies_mid_put_blocks_neither_its_key_nor_its_space() {
+    let pool = Pool::with(|options| options.writer_timeout = Duration::from_secs(600));
+    let (proxy, (store, _mounts)) = (Proxy::to(&pool.address), pool.holder("h", &[MIB]));
+    let writer = Remote::start(&proxy.address, "writer", &[]);
+    proxy.hold_answers();
+    let _never = writer.start((), |remote, ()| _ = remote.store().put("k/0", &value("k/0", 7, MIB / 2)));
+    eventually("the space is reserved", || pool.status().reserved > 0);
+    writer.pause();
+    proxy.release();
+    assert!(!store.exists("k/0").unwrap());
+    let rival = Objects::new("k", 1, MIB / 2).put_with(&store, &pinned(Pin::Hard));
+
+    writer.signal(libc::SIGKILL);
+    eventually("the space is free", || pool.status().reserved == 0);
+    Objects::new("more", 1, MIB / 2).put(&store).assert_present(&store);
+    rival.assert_present(&store);
+}
+
+#[test]
+fn a_paused_writer_loses_its_space_and_its_late_bytes_are_refused() {
+    for is_over_tcp in [false, true] {
+        let pool = Pool::with(|options| options.writer_timeout = WRITER_TIMEOUT);
+        let (proxy, (store, _mounts)) = (Proxy::to(&pool.address), pool.holder("h", &[MIB]));
+        let writer = polyrail_lab::Node::<Remote>::local();
+        writer.call((proxy.address.clone(), is_over_tcp), |remote, (master, is_over_tcp)| {
+            let builder = if is_over_tcp { builder(&master).settings(over_tcp()) } else { builder(&master) };
+            let store = remote.store.insert(builder.connect().unwrap());
+            Objects::new("warm", 1, MIB).put(store).remove(store);
+        });
+        proxy.hold_answers();
+        let writing = writer.start((), |remote, ()| {
+            assert_fails(remote.store().put("late", &value("late", 0, MIB)), NoSpace, "pin");
+        });
+        eventually("the space is reserved", || pool.status().reserved > 0);
+        writer.pause();
+        proxy.release();
+
+        let heirs = Objects::new("heir", 16, 64 * KIB).put_with(&store, &pinned(Pin::Hard));
+        writer.resume();
+        writing.wait();
+        heirs.assert_present(&store);
+        assert!(!store.exists("late").unwrap());
+    }
+}
+
+#[test]
+fn a_slow_writer_that_is_alive_keeps_its_space() {
+    let pool = Pool::with(|options| options.writer_timeout = WRITER_TIMEOUT);
+    let holder = Remote::start(&pool.address, "h", &[MIB]);
+    let (proxy, objects) = (Proxy::to(&pool.address), Objects::new("k", 1, MIB));
+    let store = builder(&proxy.address).settings(over_tcp()).connect().unwrap();
+    proxy.hold_answers();
+    thread::scope(|scope| {
+        scope.spawn(|| objects.clone().put(&store));
+        eventually("the space is reserved", || pool.status().reserved > 0);
+        holder.pause();
+        proxy.release();
+        thread::sleep(2 * WRITER_TIMEOUT);
+        holder.resume();
+    });
+    objects.assert_present(&store);
+}
+
+#[test]
+fn puts_whose_connection_keeps_breaking_take_effect_once() {
+    let pool = Pool::new();
+    let (proxy, _holder) = (Proxy::to(&pool.address), pool.holder("h", &[8 * MIB]));
+    let (store, mut all) = (connect(&proxy.address), Vec::new());
+    thread::scope(|scope| {
+        let writer = scope.spawn(|| {
+            for number in 0..150 {
+                let objects = Objects::new(&number.to_string(), 2, 10_000);
+                // One whose answer was lost finds its own value there.
+                let stored = objects.try_put(&store, &PutOptions::default());
+                assert!(stored.iter().all(|it| matches!(it, Ok(Stored::Written | Stored::Exists))), "{stored:?}");
+                all.push(objects);
+            }
+        });
+        for pause in (1..).take_while(|_| !writer.is_finished()) {
+            thread::sleep(Duration::from_micros(700 * pause));
+            proxy.cut();
+        }
+    });
+    all.iter().for_each(|objects| objects.assert_present(&store));
+    eventually("no space is left reserved", || pool.status().reserved == 0);
+    assert_eq!((pool.status().pieces, pool.status().puts), (300, 300));
+}
