@@ -30,7 +30,7 @@ use crate::wire::{Reply, Status, WireError};
 use crate::{LaneId, Time};
 
 const BUSY_TICK: Duration = Duration::from_millis(4);
-const CALM_TICK: Duration = Duration::from_millis(50);
+const CALM_TICK: Duration = Duration::from_millis(100);
 /// For this long after a transfer, failed lanes are still replaced.
 const IN_USE: Duration = Duration::from_secs(5);
 /// After this long without a transfer, the lanes that load added are closed.
@@ -69,7 +69,7 @@ pub struct Initiator<T> {
 }
 
 impl<T> Initiator<T> {
-    /// An initiator with no lanes yet. Under load it opens at least `streams` of them. Their ids count up from
+    /// An initiator with no lanes yet. Under load it shares `streams` of them among the pairs. Their ids count up from
     /// `first_lane`, which must keep them apart from those of the engine's other initiators.
     pub fn new(topology: &Topology, streams: usize, first_lane: LaneId) -> Self {
         Self {
@@ -118,10 +118,12 @@ impl<T> Initiator<T> {
 
     /// When [`Initiator::tick`] is next needed, if no event comes first.
     pub fn next_tick(&self, now: Time) -> Option<Time> {
+        // On a common beat, so that one wake-up serves all of an engine's peers.
+        let beat = |tick: Duration| now + tick - Duration::from_nanos((now.as_nanos() % tick.as_nanos()) as u64);
         if !self.transfers.is_empty() {
-            Some(now + BUSY_TICK)
+            Some(beat(BUSY_TICK))
         } else if self.is_in_use(now) || self.lanes.iter().any(|lane| !lane.is_up()) {
-            Some(now + CALM_TICK)
+            Some(beat(CALM_TICK))
         } else {
             self.used_at.filter(|_| self.pairing.wide).map(|at| at + UNUSED)
         }

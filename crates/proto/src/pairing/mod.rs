@@ -15,6 +15,7 @@ use crate::Time;
 
 /// Under load every natural pair gets a lane, if there are no more than this.
 const ALL_PAIRS: usize = 64;
+const MOST_STREAMS: usize = 8;
 const MOST_DIALS: usize = 64;
 /// A dial that has heard nothing for this long no longer holds back its alternatives.
 const SLOW_DIAL: Duration = Duration::from_millis(100);
@@ -42,6 +43,7 @@ pub struct Pair {
     pub failure: Option<Failure>,
     pub(crate) tier: Tier,
     rank: Rank,
+    mbits: u32,
     ends: Option<[usize; 2]>,
     dial: Option<Dial>,
     worked: bool,
@@ -77,6 +79,7 @@ impl Pair {
     pub fn why_unused(&self, all: &[Pair]) -> Option<String> {
         let why = match (&self.failure, self.rank) {
             _ if self.up > 0 => return None,
+            (_, Rank::Useless) => "this machine has the same address, as with a Docker bridge",
             (Some(failure), _) => &failure.detail,
             _ if self.dial.is_some() => "connecting",
             _ if self.tier == Tier::Detour => "a last resort, for when no pair of rails works",
@@ -128,16 +131,17 @@ impl Pairing {
         let mut moved = vec![None; self.pairs.len()];
         let mut old: HashMap<_, _> =
             self.pairs.drain(..).enumerate().map(|(index, pair)| (pair.route.clone(), (index, pair))).collect();
-        for routes::Candidate { route, tier, rank, ends } in topology.candidates() {
+        for routes::Candidate { route, tier, rank, mbits, ends } in topology.candidates() {
             let pair = match old.remove(&route) {
                 Some((index, pair)) => {
                     moved[index] = Some(self.pairs.len());
-                    Pair { tier, rank, ends, ..pair }
+                    Pair { tier, rank, mbits, ends, ..pair }
                 }
                 None => Pair {
                     route,
                     tier,
                     rank,
+                    mbits,
                     ends,
                     up: 0,
                     bytes: 0,
@@ -182,10 +186,14 @@ impl Pairing {
     fn plan_tier(&self, now: Time, tier: Tier, spare: Spare, wanted: &mut Vec<(usize, bool)>) {
         let pairs = || self.pairs.iter().enumerate().filter(|(_, pair)| pair.tier == tier);
         let natural = pairs().filter(|(_, pair)| pair.rank <= Rank::Natural).count();
-        let live = pairs().filter(|(_, pair)| pair.up > 0).count();
-        // One TCP stream keeps one core busy, so few pairs get several streams each.
+        // One TCP stream keeps one core busy, so the cores are shared out among the pairs by their speed.
+        let in_play = |pair: &Pair| pair.up > 0 || (pair.rank <= Rank::Natural && pair.failure.is_none());
+        let slowest = pairs().map(|(_, pair)| pair.mbits).filter(|mbits| *mbits > 0).min().unwrap_or(1);
+        let speed = |pair: &Pair| pair.mbits.max(slowest) as usize;
+        let total: usize = pairs().filter(|(_, pair)| in_play(pair)).map(|(_, pair)| speed(pair)).sum();
+        let cores = if self.wide && tier != Tier::Host { self.streams } else { 1 };
         let streams =
-            if self.wide && tier != Tier::Host { (self.streams / live.max(natural).max(1)).max(1) } else { 1 };
+            |pair: &Pair| ((cores * speed(pair) + total / 2) / total.max(1)).clamp(1, MOST_STREAMS.min(cores.max(1)));
 
         let (mut covered, mut untried) = (vec![false; self.rails], vec![false; self.rails]);
         for (_, pair) in pairs() {
@@ -201,9 +209,10 @@ impl Pairing {
                 Rank::First => true,
                 Rank::Natural => pair.extra || (self.wide && natural <= ALL_PAIRS),
                 Rank::Remote => false,
+                Rank::Useless => continue,
             };
             let for_bulk = pair.up - usize::from(spare == Spare::On(index));
-            if (chosen || pair.up > 0 || pair.ends.iter().flatten().any(bare)) && for_bulk < streams {
+            if (chosen || pair.up > 0 || pair.ends.iter().flatten().any(bare)) && for_bulk < streams(pair) {
                 wanted.push((index, false));
             } else if spare == Spare::Wanted && pair.up > 0 {
                 wanted.push((index, true));
@@ -285,17 +294,24 @@ impl Pairing {
     }
 
     /// Why the peer cannot be reached, once that is known well enough to fail transfers before their deadline:
-    /// where it once answered there is now a refusal, or every first try has failed and one was refused.
+    /// where it once answered there is now a refusal, or every first try has failed and a first pair was refused.
     pub fn verdict(&self, now: Time) -> Option<Failure> {
-        if self.pairs.is_empty() && !self.worked {
-            return Some(Failure::new(FailureKind::Refused, "the two engines have no kind of rail in common"));
+        if self.pairs.iter().all(|pair| pair.rank == Rank::Useless) && !self.worked {
+            let why = match self.pairs.is_empty() {
+                true => "the two engines have no kind of rail in common",
+                false => "all of its addresses are this machine's too",
+            };
+            return Some(Failure::new(FailureKind::Refused, why));
         }
         let first_try = |pair: &Pair| !self.worked && pair.dial.is_some() && pair.failure.is_none();
         if self.pairs.iter().any(|pair| pair.up > 0 || pair.untested || pair.is_promising(now) || first_try(pair)) {
             return None;
         }
         let answered = |pair: &Pair| pair.failure.as_ref().is_some_and(Failure::is_answer);
-        let refused = self.pairs.iter().any(|pair| answered(pair) && (pair.worked || !self.worked));
+        let refused = self
+            .pairs
+            .iter()
+            .any(|pair| answered(pair) && if self.worked { pair.worked } else { pair.rank == Rank::First });
         refused.then(|| self.explanation()).flatten()
     }
 

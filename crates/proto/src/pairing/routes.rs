@@ -52,6 +52,8 @@ pub(crate) enum Rank {
     Natural,
     /// Only for a rail that nothing else reaches, since it has partners on its own subnet.
     Remote,
+    /// Never: its destination is one of our own addresses too, as a Docker bridge's is.
+    Useless,
 }
 
 pub(crate) struct Candidate {
@@ -60,6 +62,8 @@ pub(crate) struct Candidate {
     pub rank: Rank,
     /// The local and the remote rail, numbered through both lists.
     pub ends: Option<[usize; 2]>,
+    /// The advertised speed of its slower end, or zero.
+    pub mbits: u32,
 }
 
 /// Lays both sides' rails end to end, each as long as its share of its side's speed, and joins those that overlap.
@@ -108,9 +112,15 @@ impl Topology {
                     }
                     (_, None) => continue,
                 };
+                let ours = |address: SocketAddr| {
+                    self.local.iter().flat_map(|rail| &rail.addresses).any(|net| net.addr() == address.ip())
+                };
+                let rank =
+                    if tier == Tier::Network && destination.is_some_and(ours) { Rank::Useless } else { Rank::Remote };
+                let mbits = local.mbits.min(remote.mbits);
                 let (transport, local, remote) = (local.transport, local.name.clone(), remote.name.clone());
                 let route = Route { transport, local, remote, source, destination };
-                found.push(Candidate { route, tier, rank: Rank::Remote, ends: Some([i, self.local.len() + j]) });
+                found.push(Candidate { route, tier, rank, mbits, ends: Some([i, self.local.len() + j]) });
                 subnets.push(subnet);
             }
         }
@@ -128,7 +138,9 @@ impl Topology {
             ends(candidate).into_iter().for_each(|rail| has_neighbour[rail] = true);
         }
         let mut groups: BTreeMap<_, Vec<&mut Candidate>> = BTreeMap::new();
-        for (candidate, subnet) in found.iter_mut().zip(subnets) {
+        for (candidate, subnet) in
+            found.iter_mut().zip(subnets).filter(|(candidate, _)| candidate.rank != Rank::Useless)
+        {
             if subnet.is_some() || ends(candidate).iter().all(|rail| !has_neighbour[*rail]) {
                 groups.entry((candidate.tier, *subnet)).or_default().push(candidate);
             }
@@ -162,6 +174,6 @@ impl Topology {
         let (tier, local) = if loopback { (Tier::Loopback, "lo") } else { (Tier::Detour, "any") };
         let (local, remote) = (local.to_owned(), address.ip().to_string());
         let route = Route { transport: Transport::Tcp, local, remote, source: None, destination: Some(address) };
-        Some(Candidate { route, tier, rank: Rank::First, ends: None })
+        Some(Candidate { route, tier, rank: Rank::First, mbits: 0, ends: None })
     }
 }

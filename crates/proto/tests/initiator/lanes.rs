@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use fastrand::Rng;
-use polyrail_proto::initiator::Order;
+use polyrail_proto::initiator::{Initiator, Order};
 use polyrail_proto::pairing::{Route, Topology, overlaps};
 use polyrail_proto::wire::{RailInfo, Transport};
 
@@ -141,4 +141,40 @@ fn each_tier_is_tried_only_when_those_before_it_fail() {
         assert_eq!(rig.lanes.values().map(|route| &route.local).collect::<Vec<_>>(), [tiers[working]]);
         assert!(rig.outcomes.is_empty(), "{:?}", rig.outcomes);
     }
+}
+
+fn rail(name: &str, address: &str, mbits: u32) -> RailInfo {
+    RailInfo { transport: Transport::Tcp, name: name.into(), addresses: vec![address.parse().unwrap()], port: 1, mbits }
+}
+
+/// A fast NIC, a management NIC, and a Docker bridge with the same address on both hosts.
+fn servers() -> Topology {
+    let [local, remote] = [1, 2].map(|host| {
+        let nics =
+            [rail("fast", &format!("10.0.0.{host}/24"), 100_000), rail("slow", &format!("10.0.1.{host}/24"), 1000)];
+        nics.into_iter().chain([rail("docker", "172.17.0.1/16", 10_000)]).collect()
+    });
+    Topology { local, remote, detour: None }
+}
+
+#[test]
+fn load_gives_the_streams_to_the_fast_pair() {
+    let mut rig =
+        Rig::new(&servers(), |route| if route.local == route.remote { Answer::Welcome } else { Answer::Silence });
+    rig.initiator = Initiator::new(&servers(), 6, 1);
+    rig.submit("write", write(64 << 20, Order::Any));
+    rig.tick(4);
+    let lanes = |name: &str| rig.lanes.values().filter(|route| route.local == name).count();
+    assert_eq!(lanes("fast") + lanes("slow"), 6 + 1 + 1, "six streams, the slow pair's one, and the spare");
+    assert!(lanes("fast") >= 6);
+}
+
+#[test]
+fn an_address_that_is_also_ours_is_never_dialled_and_refuses_nothing() {
+    let mut rig =
+        Rig::new(&servers(), |route| if route.remote == "docker" { Answer::Refusal } else { Answer::Silence });
+    rig.submit("write", write(8, Order::Any));
+    (0..500).for_each(|_| rig.tick(4));
+    assert!(rig.dials.iter().all(|route| route.remote != "docker"));
+    assert!(rig.outcomes.is_empty(), "it gave up on a peer that was only silent: {:?}", rig.outcomes);
 }
