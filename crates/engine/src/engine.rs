@@ -165,7 +165,8 @@ impl Engine {
     /// Ranges may overlap. Memory that is not mapped is refused, and so is the right to write to read-only memory.
     ///
     /// # Safety
-    /// The memory must stay mapped as it is until the region is revoked, which forgetting the handle never does.
+    /// The memory must stay mapped as it is until a call that revokes the region returns, so for ever if the handle is
+    /// forgotten.
     /// Until then no reference may be in use over bytes that a peer or a transfer is changing.
     pub unsafe fn register_raw(
         &self,

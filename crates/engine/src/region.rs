@@ -101,13 +101,16 @@ impl Region {
 
     /// Deregisters the region and returns its bytes: the vector that was registered, or else a copy.
     pub fn into_vec(mut self) -> Result<Vec<u8>> {
-        if let Some(vector) = self.owner.downcast_mut::<Vec<u8>>() {
-            self.shared.origin.check()?;
+        self.shared.origin.check()?;
+        if self.owner.is::<Vec<u8>>() {
             self.shared.revoke(&self.memory);
-            return Ok(std::mem::take(vector));
+            return Ok(self.owner.downcast_mut().map(std::mem::take).unwrap_or_default());
         }
+        let (address, _) = self.access(0, self.len(), false)?;
+        self.shared.revoke(&self.memory);
         let mut bytes = vec![0; self.len()];
-        self.read_into(0, &mut bytes)?;
+        // SAFETY: the memory was registered when this call began, so whoever keeps it alive does so until it returns.
+        unsafe { copy(Span::of_mut(&mut bytes[..]).address, address, self.len()) };
         Ok(bytes)
     }
 

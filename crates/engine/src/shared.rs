@@ -31,7 +31,7 @@ pub(crate) struct Shared {
     pub links: Links,
     pub guests: Guests,
     pub crew: Crew,
-    /// How many lanes to open to a peer under load, at the least.
+    /// How many streams to one peer the threads could keep busy.
     pub streams: usize,
     pub idle_workers: AtomicUsize,
     pub closed: AtomicBool,
@@ -55,7 +55,7 @@ impl Shared {
             links: Links::default(),
             guests: Guests::default(),
             crew: Crew::new(threads.min(8) - 1),
-            streams: threads.min(4),
+            streams: threads,
             idle_workers: AtomicUsize::new(0),
             closed: AtomicBool::new(false),
             started: Instant::now(),

@@ -147,7 +147,9 @@ impl Lane {
             self.shut(shared, &mut slot, failure);
             return Some(true);
         }
-        if (running.more || running.stream.tx.blocked) && self.custody.holder() == Holder::Poller {
+        // A full drive may have used up the very signal that would have woken the sleeping lane.
+        let changed = reach == Reach::All || running.more || running.stream.tx.blocked;
+        if changed && self.custody.holder() == Holder::Poller {
             self.custody.arm(&shared.poller, Holder::Poller, running.prepare_to_sleep());
         }
         Some(resumed || running.stream.moved() != before)
@@ -215,7 +217,7 @@ impl Lane {
 
     /// Releases what it no longer needs. Returns whether it has been in use since the last call.
     pub fn tidy(&self) -> bool {
-        let mut slot = lock(&self.running);
+        let Some(mut slot) = try_lock(&self.running) else { return true };
         let Some(Running { stream, role, moved_at_tidy, .. }) = slot.as_mut() else { return false };
         let idle = std::mem::replace(moved_at_tidy, stream.moved()) == stream.moved();
         stream.channel.tidy(idle);

@@ -4,6 +4,7 @@ use polyrail_proto::LaneId;
 use polyrail_proto::handshake::{Dialler, Listener, Nonce, message_size};
 use polyrail_proto::limits::MAX_INBOUND_LANES;
 use polyrail_proto::pairing::{Failure, FailureKind};
+use polyrail_proto::wire::WireError;
 
 use super::inbound::Inbound;
 use super::stream::Stream;
@@ -62,20 +63,22 @@ impl Dialling {
     }
 }
 
-pub(super) struct Accepting(Listener);
+/// `None` once a guest that came for the card has it.
+pub(super) struct Accepting(Option<Listener>);
 
 impl Accepting {
     pub fn greet(shared: &Shared, stream: &mut Stream) -> std::io::Result<Self> {
         let (listener, greeting) = Listener::greet(shared.identity(), nonce()?);
         stream.tx.bytes.extend(greeting);
-        Ok(Self(listener))
+        Ok(Self(Some(listener)))
     }
 
     /// Returns the lane's next role, once the guest has been admitted.
-    pub fn advance(&self, shared: &Shared, lane: &Lane, stream: &mut Stream) -> Result<Option<Inbound>, Broken> {
+    pub fn advance(&mut self, shared: &Shared, lane: &Lane, stream: &mut Stream) -> Result<Option<Inbound>, Broken> {
         let Some(hello) = next_message(stream)? else { return Ok(None) };
+        let listener = self.0.take().ok_or(WireError::Malformed("second hello"))?;
         let card = shared.roster.card();
-        let welcomed = self.0.welcome(shared.identity(), &card.encode(), &hello).and_then(|(guest, welcome)| {
+        let welcomed = listener.welcome(shared.identity(), &card.encode(), &hello).and_then(|(guest, welcome)| {
             let transport = lane.rail.transport();
             let objection = match guest.lane {
                 None => return Ok((guest, welcome)),

@@ -98,7 +98,7 @@ impl Outbound {
             let mut pulled = 0;
             match ReplyFrame::decode(&header, body)? {
                 ReplyFrame::Done(reply, body) => self.done(header.id.get(), reply, body)?,
-                _ if stream.rx.moved >= stop_at && !self.replies.is_empty() => return Ok(true),
+                _ if stream.rx.moved >= stop_at => return Ok(true),
                 ReplyFrame::Data([]) => {
                     self.begin_data(shared, &header, Some(header.payload.get().into()))?;
                     self.receiving = true;

@@ -10,6 +10,7 @@ use super::{Backing, Mapping, sealed_memfd};
 
 /// A smaller region is not worth a descriptor, since it is copied about as fast without a mapping.
 const WORTH_SHARING: usize = 1 << 20;
+const CONTAINER_LIMITS: [&str; 2] = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
 
 /// A source of zeroed memory, faulted in, with huge pages where the kernel has them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -62,14 +63,16 @@ fn check_machine_has(len: usize) -> io::Result<()> {
         libc::sysinfo(&mut info);
         info
     };
-    let total = (info.totalram + info.totalswap).saturating_mul(info.mem_unit.into());
-    if total > 0 && len as u64 > total {
-        return Err(io::Error::new(
+    let machine = (info.totalram + info.totalswap).saturating_mul(info.mem_unit.into());
+    let limits = CONTAINER_LIMITS.iter().filter(|_| len >= WORTH_SHARING);
+    let container = limits.filter_map(|path| std::fs::read_to_string(path).ok()?.trim().parse().ok());
+    match container.chain([machine]).filter(|total| *total > 0).min() {
+        Some(total) if len as u64 > total => Err(io::Error::new(
             io::ErrorKind::OutOfMemory,
-            format!("the machine has only {total} bytes of memory"),
-        ));
+            format!("the machine or container has only {total} bytes of memory"),
+        )),
+        _ => Ok(()),
     }
-    Ok(())
 }
 
 fn attach_segment(len: usize) -> io::Result<Mapping> {

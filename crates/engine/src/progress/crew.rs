@@ -9,6 +9,8 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Instant;
 
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
 use crate::sync::{SPIN, lock, spawn, wait_until};
 
 /// One helper is woken for this many parts, since waking it costs about as much as doing one.
@@ -16,6 +18,8 @@ const PARTS_PER_HELPER: usize = 3;
 
 pub(crate) struct Crew {
     size: usize,
+    /// The cores that the engine started with. A helper would otherwise keep those of a pinned caller that started it.
+    cores: Option<CpuSet>,
     board: Arc<Board>,
 }
 
@@ -62,7 +66,7 @@ impl Job {
 impl Crew {
     /// A crew of up to `size` helpers, each started when it is first needed.
     pub fn new(size: usize) -> Self {
-        Self { size, board: Arc::default() }
+        Self { size, cores: sched_getaffinity(None).ok(), board: Arc::default() }
     }
 
     /// Calls `work` once for each part, on this thread and on any helpers that are free, and returns when all are done.
@@ -78,8 +82,11 @@ impl Crew {
         state.job = Some(Arc::clone(&job));
         self.board.posted.fetch_add(1, Release);
         if state.helpers.len() < wanted && !state.stopped {
-            let board = Arc::clone(&self.board);
-            state.helpers.extend(spawn("polyrail-copy", move || board.serve()));
+            let (board, cores) = (Arc::clone(&self.board), self.cores);
+            state.helpers.extend(spawn("polyrail-copy", move || {
+                cores.inspect(|cores| _ = sched_setaffinity(None, cores));
+                board.serve();
+            }));
         }
         let sleepers = wanted.saturating_sub(state.helpers.len() - state.asleep);
         drop(state);

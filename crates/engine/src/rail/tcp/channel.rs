@@ -118,6 +118,7 @@ impl Channel for TcpChannel {
     fn tidy(&mut self, idle: bool) {
         if idle {
             self.vectors = Vec::new();
+            self.pipes.clear();
         }
     }
 

@@ -184,7 +184,9 @@ impl Rail for TcpRail {
         let (mut scan, mut before, port) = (Scan::default(), std::mem::take(tied), self.address.port());
         for interface in interfaces.iter() {
             let unused = interface.unused.or((!self.allowed).then_some("POLYRAIL_TRANSPORTS leaves tcp out"));
-            let (transport, name, mbits) = (Transport::Tcp, interface.name.clone(), interfaces::mbits(&interface.name));
+            let (transport, name) = (Transport::Tcp, interface.name.clone());
+            // Asking takes a lock of the kernel's, and a container host has hundreds of unused links.
+            let mbits = if unused.is_none() { interfaces::mbits(&name) } else { None };
             let address = interface.addresses.first().map(|net| net.addr());
             scan.reports.push(RailReport {
                 transport,

@@ -3,7 +3,9 @@
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::ptr::null_mut;
-use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 
 use rustix::pipe::PipeFlags;
 
@@ -13,41 +15,50 @@ use crate::rail::{Socket, count};
 use crate::sync::lock;
 
 const PIPE_BYTES: usize = 1 << 20;
-const MOST_KEPT: usize = 8;
+/// An ordinary user may have 64 pipes of this size among all their processes, and then gets only tiny ones.
+const MOST_PIPES: usize = 8;
 
-/// Empty pipes. Lanes share them, since an ordinary user may have only a few dozen of this size.
+/// The pipes that an engine's lanes share. A lane that finds none copies instead.
 #[derive(Default)]
-pub(super) struct Pipes(Mutex<Vec<Pipe>>);
+pub(super) struct Pipes {
+    empty: Mutex<Vec<Pipe>>,
+    /// Each pipe holds a clone, which counts them.
+    tally: Arc<()>,
+    /// The kernel has refused one since the last clearing.
+    refused: AtomicBool,
+}
 
 impl Pipes {
     pub fn take(&self) -> Option<Pipe> {
-        let kept = lock(&self.0).pop();
-        kept.or_else(|| Pipe::new().ok())
+        let mut empty = lock(&self.empty);
+        if empty.is_empty() && Arc::strong_count(&self.tally) <= MOST_PIPES && !self.refused.load(Relaxed) {
+            empty.extend(Pipe::new(&self.tally).inspect_err(|_| self.refused.store(true, Relaxed)));
+        }
+        empty.pop()
     }
 
     pub fn put(&self, pipe: Pipe) {
-        let mut kept = lock(&self.0);
-        if kept.len() < MOST_KEPT {
-            kept.push(pipe);
-        }
+        lock(&self.empty).push(pipe);
     }
 
     pub fn clear(&self) {
-        lock(&self.0).clear();
+        lock(&self.empty).clear();
+        self.refused.store(false, Relaxed);
     }
 }
 
 pub(super) struct Pipe {
+    _counted: Arc<()>,
     read: Unshared<OwnedFd>,
     write: Unshared<OwnedFd>,
     held: usize,
 }
 
 impl Pipe {
-    fn new() -> io::Result<Self> {
+    fn new(tally: &Arc<()>) -> io::Result<Self> {
         let (read, write) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
         rustix::pipe::fcntl_setpipe_size(&write, PIPE_BYTES)?;
-        Ok(Self { read: Unshared::new(read), write: Unshared::new(write), held: 0 })
+        Ok(Self { _counted: Arc::clone(tally), read: Unshared::new(read), write: Unshared::new(write), held: 0 })
     }
 
     pub fn is_empty(&self) -> bool {

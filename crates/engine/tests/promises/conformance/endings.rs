@@ -96,6 +96,8 @@ pub fn a_write_ended_at_a_running_target_is_quiet(rail: Rail) {
 
 pub fn a_write_given_up_at_a_stopped_target_cannot_land_on_a_later_one(rail: Rail) {
     let pair = rail.pair();
+    // A target that is stopped before its first lane opens would be left untouched.
+    settle(&pair.peer);
     let cases = SIZES.into_iter().zip(Ending::ALL).map(|(len, ending)| (len, ending, 1));
     for (len, ending, repeats) in cases.chain(Ending::ALL.map(|ending| (8 * MIB, ending, ENDLESS))) {
         let (mut first, far) = pair.buffers(Memory::Caller, len);

@@ -76,6 +76,7 @@ macro_rules! suite {
                     peers_that_come_and_die_leave_nothing_behind;
                 regions:
                     new_memory_is_zero_and_comes_back_as_a_vector
+                    a_vector_taken_back_holds_every_write_that_succeeded
                     empty_regions_work
                     a_peer_lists_the_regions_it_may_use_as_they_are_now
                     a_list_of_regions_may_be_larger_than_a_frame

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::os::fd::FromRawFd;
 use std::sync::Arc;
 
-use polyrail::{Allocator, ErrorKind, Region, RemoteRegion, Rights};
+use polyrail::{Allocator, Atomic, ErrorKind, Region, RemoteRegion, Rights};
 use polyrail_lab::{Usage, eventually};
 
 use crate::support::*;
@@ -200,4 +200,17 @@ pub fn deregistered_memory_is_given_back_by_both_ends(rail: Rail) {
     eventually("memory and descriptors return", || {
         is_flat(before[0], Usage::of_this_process()) && is_flat(before[1], pair.remote.usage())
     });
+}
+
+pub fn a_vector_taken_back_holds_every_write_that_succeeded(rail: Rail) {
+    let pair = rail.pair();
+    let region = pair.engine.allocate(32 * MIB, Rights::ReadWrite).unwrap();
+    let arguments = (pair.engine.card().to_bytes(), region.descriptor().to_bytes());
+    let counter = pair.remote.start(arguments, |site, (card, region)| {
+        let (peer, region) = (site.meet(&card), RemoteRegion::from_bytes(&region).unwrap());
+        (0u64..).take_while(|_| peer.atomic(&region, 0, Atomic::Add(1u64)).unwrap().wait().is_ok()).count() as u64
+    });
+    eventually("the peer counts", || region.atomic(0, Atomic::<u64>::Fetch).unwrap() > 0);
+    let bytes = region.into_vec().unwrap();
+    assert_eq!(bytes[..8], counter.wait().to_ne_bytes());
 }

@@ -256,3 +256,16 @@ fn lanes_past_the_limit_are_refused_until_there_is_room() {
         Pair::join(&Rail::TCP.setup(), remote).assert_works();
     });
 }
+
+#[test]
+fn a_guest_gets_the_card_only_once() {
+    alone(|| {
+        let remote = Remote::local(&Rail::TCP.setup());
+        let mut mock = Mock::dial(&remote.address);
+        let hello = mock.hello(None).1;
+        mock.send(&hello);
+        mock.message();
+        mock.send(&hello);
+        mock.assert_hung_up();
+    });
+}
