@@ -44,8 +44,8 @@ pub fn run(options: &Options) -> Result<()> {
         }
         return text::print(&report.to_string());
     }
-    let header = ["rail", "transport", "address", "claimed Mbit/s", "state"];
-    text::print(&text::table("<<<><", &header, rails.iter().map(rail_row)))?;
+    let header = ["rail", "transport", "address", "claimed Mbit/s", "NUMA node", "state"];
+    text::print(&text::table("<<<>><", &header, rails.iter().map(rail_row)))?;
     if let Some(lanes) = lanes {
         let header = ["local rail", "remote rail", "transport", "state"];
         text::print(&format!("\n{}", text::table("<<<<", &header, lanes.iter().map(lane_row))))?;
@@ -55,9 +55,9 @@ pub fn run(options: &Options) -> Result<()> {
 
 fn rail_row(rail: &RailReport) -> Vec<String> {
     let address = rail.address.map_or("-".into(), |address| address.to_string());
-    let speed = rail.mbits.map_or("-".into(), |mbits| mbits.to_string());
+    let [speed, node] = [rail.mbits, rail.node].map(|number| number.map_or("-".into(), |number| number.to_string()));
     let state = rail.unused.as_ref().map_or("used".into(), |why| format!("not used: {why}"));
-    vec![rail.name.clone(), rail.transport.to_string(), address, speed, state]
+    vec![rail.name.clone(), rail.transport.to_string(), address, speed, node, state]
 }
 
 fn lane_row(lane: &LaneReport) -> Vec<String> {
@@ -72,6 +72,7 @@ fn rail_json(rail: &RailReport) -> Value {
         "transport": rail.transport.to_string(),
         "address": rail.address.map(|address| address.to_string()),
         "mbits": rail.mbits,
+        "node": rail.node,
         "unused": rail.unused,
     })
 }

@@ -8,7 +8,7 @@ use polyrail_proto::RegionId;
 use polyrail_proto::initiator::{Job, Order, Work};
 use polyrail_proto::limits::{MAX_BATCH_RANGES, MAX_NOTIFICATION_BYTES};
 use polyrail_proto::slice::{Range, Ranges};
-use polyrail_proto::wire::AtomicOp;
+use polyrail_proto::wire::{AtomicOp, Place};
 
 use crate::memory::Memory;
 use crate::region::check_local;
@@ -56,12 +56,16 @@ pub(crate) struct Ends {
     last_local: RegionId,
     pub engine: Option<u64>,
     pub peer: Option<u64>,
+    /// Where its first local and first remote region are, which stand for the rest.
+    places: [Place; 2],
 }
 
 impl Ends {
     #[inline]
     fn note_local(&mut self, memory: &Arc<Memory>) -> Result<()> {
-        if *self.engine.get_or_insert(memory.incarnation) != memory.incarnation {
+        if self.engine.is_none() {
+            (self.engine, self.places[0]) = (Some(memory.incarnation), memory.place);
+        } else if self.engine != Some(memory.incarnation) {
             return Err(Error::new(ErrorKind::Invalid, "one batch cannot name the local regions of two engines"));
         }
         if std::mem::replace(&mut self.last_local, memory.id) != memory.id && !self.locals.contains_key(&memory.id) {
@@ -72,7 +76,9 @@ impl Ends {
 
     #[inline]
     fn note_remote(&mut self, remote: &RemoteRegion) -> Result<()> {
-        if *self.peer.get_or_insert(remote.incarnation()) != remote.incarnation() {
+        if self.peer.is_none() {
+            (self.peer, self.places[1]) = (Some(remote.incarnation()), remote.0.place.unwrap_or_default());
+        } else if self.peer != Some(remote.incarnation()) {
             let message = format!("remote region {} is stale, or of another peer than the batch's others", remote.id());
             return Err(Error::new(ErrorKind::Stale, message));
         }
@@ -202,6 +208,7 @@ impl Batch {
             signal: self.signal,
             notification: self.notification.clone(),
             order: if self.ordered { Order::After } else { Order::Any },
+            places: self.ends.places,
             ..Job::default()
         }
     }

@@ -35,6 +35,7 @@ mod inbox;
 mod introduction;
 mod lane;
 mod link;
+mod locality;
 mod memory;
 mod peer;
 mod prepared;

@@ -16,6 +16,8 @@ pub struct RailReport {
     pub address: Option<IpAddr>,
     /// Its advertised speed in Mbit/s.
     pub mbits: Option<u32>,
+    /// The NUMA node of its device, if it is used and the firmware says.
+    pub node: Option<u32>,
     /// Why it is not used, if it is not.
     pub unused: Option<String>,
 }

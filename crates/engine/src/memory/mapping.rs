@@ -51,7 +51,7 @@ impl Mapping {
         Ok(mapping)
     }
 
-    pub(super) fn anonymous(len: usize) -> io::Result<Self> {
+    pub fn anonymous(len: usize) -> io::Result<Self> {
         let (protection, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED);
         // SAFETY: it replaces only the range that `place` reserved.
         Self::place(len, |at| Ok(unsafe { rustix::mm::mmap_anonymous(at, len.max(1), protection, flags) }.map(drop)?))

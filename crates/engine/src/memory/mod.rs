@@ -15,7 +15,7 @@ pub use allocator::Allocator;
 pub(crate) use mapping::{Mapping, sealed_memfd};
 use polyrail_proto::RegionId;
 use polyrail_proto::target::check_access;
-use polyrail_proto::wire::{AtomicOp, Descriptor, Rights, Status};
+use polyrail_proto::wire::{AtomicOp, Descriptor, Place, Rights, Status};
 pub(crate) use protection::is_writable;
 pub(crate) use table::Table;
 
@@ -52,6 +52,7 @@ pub(crate) struct Memory {
     pub incarnation: u64,
     pub rights: Rights,
     pub backing: Backing,
+    pub place: Place,
     pub label: Mutex<String>,
     /// The number of pins, and `REVOKED`.
     gate: AtomicU64,
@@ -120,6 +121,7 @@ impl Memory {
             rights: self.rights as u32,
             address: self.backing.base as u64,
             label: lock(&self.label).clone(),
+            place: self.place.if_known(),
         }
     }
 }

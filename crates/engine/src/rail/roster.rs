@@ -13,6 +13,7 @@ use polyrail_proto::wire::{Card, RailInfo};
 use super::host::HostRail;
 use super::tcp::TcpRail;
 use super::{Rail, Socket};
+use crate::locality::Sysfs;
 use crate::progress::{Key, Poller, Source};
 use crate::sync::lock;
 use crate::{Error, ErrorKind, RailReport, Result, Settings, Transport};
@@ -41,6 +42,14 @@ fn host_identity() -> String {
     let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let namespace = std::fs::metadata("/proc/thread-self/ns/net").map_or(0, |link| link.ino());
     format!("{}/{namespace}", boot.trim())
+}
+
+fn locate(usable: &mut [RailInfo], reports: &mut [RailReport]) {
+    for rail in usable.iter_mut().filter(|rail| rail.transport != Transport::Host) {
+        rail.place = Sysfs::of_machine().rail(&rail.name);
+        let same = reports.iter_mut().filter(|report| (report.transport, &report.name) == (rail.transport, &rail.name));
+        same.for_each(|report| report.node = rail.place.node);
+    }
 }
 
 impl Roster {
@@ -97,6 +106,7 @@ impl Roster {
             poller.remove(key, &socket);
         }
         usable.truncate(MAX_RAILS);
+        locate(&mut usable, &mut reports);
         current.reports = reports;
         if usable == current.usable {
             return false;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::pairing::{Failure, Route};
 use crate::slice::{Ranges, Slice};
-use crate::wire::{AtomicOp, Status};
+use crate::wire::{AtomicOp, Place, Status};
 use crate::{LaneId, RegionId, Time};
 
 /// Names a transfer among those to one peer, in order of submission.
@@ -47,6 +47,8 @@ pub struct Job {
     pub notification: Option<Arc<[u8]>>,
     pub order: Order,
     pub deadline: Time,
+    /// Where its local and its remote memory are.
+    pub places: [Place; 2],
 }
 
 /// What one request asks for. [`RequestFrame`](crate::wire::RequestFrame) is the target's view of the same.

@@ -1,6 +1,7 @@
 //! Dealing slices out to lanes.
 //!
-//! Each slice goes to the lane that would deliver it first, among those whose window has room.
+//! Each slice goes to the lane that would deliver it first, among those whose window has room. Lanes far from
+//! the memory are handicapped, so they get work only once the near ones have a queue.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -116,7 +117,8 @@ impl<T> Initiator<T> {
             (at, lane, bytes)
         });
         let with_room = sized.filter(|(_, lane, bytes)| lane.has_room(class, *bytes));
-        let timed = with_room.map(|(at, lane, bytes)| (at, bytes, lane.pace.finish(bytes)));
+        let handicap = |lane: &Lane| lane.pair.map_or(1.0, |pair| self.pairing.pairs[pair].handicap(&transfer.places));
+        let timed = with_room.map(|(at, lane, bytes)| (at, bytes, lane.pace.finish(bytes) * handicap(lane)));
         timed.min_by(|a, b| a.2.total_cmp(&b.2)).map(|(at, bytes, _)| (at, bytes))
     }
 

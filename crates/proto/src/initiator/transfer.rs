@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::job::{Cause, Effect, Job, Op, Order, Outcome, Output, Work};
 use super::lane::Class;
 use crate::slice::{ALWAYS_COPIED, MAX_SLICE_RANGES, Slice};
-use crate::wire::{AtomicOp, Reply, Status};
+use crate::wire::{AtomicOp, Place, Reply, Status};
 use crate::{LaneId, RegionId, Time};
 
 /// A transfer up to this size is small, and is not spread over lanes.
@@ -22,6 +22,7 @@ pub(super) struct Transfer<T> {
     pub queued: Option<Class>,
     pub deadline: Time,
     pub bytes: u64,
+    pub places: [Place; 2],
     writes: bool,
     /// Whether it changes the target at all.
     pub changes_target: bool,
@@ -64,6 +65,7 @@ impl<T> Transfer<T> {
             queued: None,
             deadline: job.deadline,
             bytes: uncut.as_ref().map_or(0, Slice::bytes),
+            places: job.places,
             writes,
             changes_target: writes || job.signal.is_some() || job.notification.is_some(),
             uncut: uncut.filter(|slice| slice.bytes() > 0),

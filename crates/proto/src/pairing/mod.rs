@@ -12,6 +12,7 @@ pub(crate) use routes::Tier;
 pub use routes::{Route, Topology, overlaps};
 
 use crate::Time;
+use crate::wire::{Distance, Place};
 
 /// Under load every natural pair gets a lane, if there are no more than this.
 const ALL_PAIRS: usize = 64;
@@ -44,6 +45,7 @@ pub struct Pair {
     pub(crate) tier: Tier,
     rank: Rank,
     mbits: u32,
+    places: [Place; 2],
     ends: Option<[usize; 2]>,
     dial: Option<Dial>,
     worked: bool,
@@ -91,6 +93,17 @@ impl Pair {
         Some(why.to_owned())
     }
 
+    /// How much later than another pair's its deliveries are reckoned, for memory at these local and remote places.
+    pub(crate) fn handicap(&self, memory: &[Place; 2]) -> f64 {
+        let weight = |(rail, memory): (&Place, &Place)| match rail.distance(memory) {
+            Distance::Switch => 0.5,
+            Distance::RootPort => 0.7,
+            Distance::Node => 1.0,
+            Distance::OtherNode => 3.0,
+        };
+        self.places.iter().zip(memory).map(weight).product()
+    }
+
     fn is_promising(&self, now: Time) -> bool {
         self.dial.is_some_and(|dial| dial.connected || now < dial.since + SLOW_DIAL)
     }
@@ -131,17 +144,18 @@ impl Pairing {
         let mut moved = vec![None; self.pairs.len()];
         let mut old: HashMap<_, _> =
             self.pairs.drain(..).enumerate().map(|(index, pair)| (pair.route.clone(), (index, pair))).collect();
-        for routes::Candidate { route, tier, rank, mbits, ends } in topology.candidates() {
+        for routes::Candidate { route, tier, rank, mbits, places, ends } in topology.candidates() {
             let pair = match old.remove(&route) {
                 Some((index, pair)) => {
                     moved[index] = Some(self.pairs.len());
-                    Pair { tier, rank, mbits, ends, ..pair }
+                    Pair { tier, rank, mbits, places, ends, ..pair }
                 }
                 None => Pair {
                     route,
                     tier,
                     rank,
                     mbits,
+                    places,
                     ends,
                     up: 0,
                     bytes: 0,

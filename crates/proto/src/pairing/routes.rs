@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 
-use crate::wire::{RailInfo, Transport};
+use crate::wire::{Place, RailInfo, Transport};
 
 /// Both engines' rails.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -64,6 +64,7 @@ pub(crate) struct Candidate {
     pub ends: Option<[usize; 2]>,
     /// The advertised speed of its slower end, or zero.
     pub mbits: u32,
+    pub places: [Place; 2],
 }
 
 /// Lays both sides' rails end to end, each as long as its share of its side's speed, and joins those that overlap.
@@ -117,10 +118,10 @@ impl Topology {
                 };
                 let rank =
                     if tier == Tier::Network && destination.is_some_and(ours) { Rank::Useless } else { Rank::Remote };
-                let mbits = local.mbits.min(remote.mbits);
+                let (mbits, places) = (local.mbits.min(remote.mbits), [local.place, remote.place]);
                 let (transport, local, remote) = (local.transport, local.name.clone(), remote.name.clone());
                 let route = Route { transport, local, remote, source, destination };
-                found.push(Candidate { route, tier, rank, mbits, ends: Some([i, self.local.len() + j]) });
+                found.push(Candidate { route, tier, rank, mbits, places, ends: Some([i, self.local.len() + j]) });
                 subnets.push(subnet);
             }
         }
@@ -174,6 +175,6 @@ impl Topology {
         let (tier, local) = if loopback { (Tier::Loopback, "lo") } else { (Tier::Detour, "any") };
         let (local, remote) = (local.to_owned(), address.ip().to_string());
         let route = Route { transport: Transport::Tcp, local, remote, source: None, destination: Some(address) };
-        Some(Candidate { route, tier, rank: Rank::First, mbits: 0, ends: None })
+        Some(Candidate { route, tier, rank: Rank::First, mbits: 0, places: Default::default(), ends: None })
     }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use ipnet::IpNet;
 
-use super::{Envelope, WireError, within};
+use super::{Envelope, Place, WireError, within};
 use crate::limits::{MAX_CARD_BYTES, MAX_NAME_BYTES, MAX_RAILS};
 
 const ENVELOPE: Envelope = Envelope { magic: b"PRcd", what: "card", limit: MAX_CARD_BYTES };
@@ -56,6 +56,8 @@ pub struct RailInfo {
     pub port: u16,
     /// Its advertised speed in Mbit/s, or zero. Only a hint.
     pub mbits: u32,
+    /// Where its device is. Only a hint.
+    pub place: Place,
 }
 
 /// Who an engine is and how to reach it.
@@ -99,6 +101,8 @@ struct WireRail {
     port: u32,
     #[prost(uint32, tag = "5")]
     mbits: u32,
+    #[prost(message, optional, tag = "15")]
+    place: Option<Place>,
 }
 
 impl Card {
@@ -110,6 +114,7 @@ impl Card {
             addresses: rail.addresses.iter().map(IpNet::to_string).collect(),
             port: rail.port.into(),
             mbits: rail.mbits,
+            place: rail.place.if_known(),
         });
         ENVELOPE.seal(&WireCard {
             name: self.name.clone(),
@@ -134,6 +139,7 @@ impl Card {
                 port: rail.port.try_into().ok()?,
                 name: rail.name,
                 mbits: rail.mbits,
+                place: rail.place.unwrap_or_default(),
             })
         });
         let rails = rails.collect::<Option<_>>().ok_or(WireError::Malformed("rail address"))?;

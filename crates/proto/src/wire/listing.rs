@@ -2,7 +2,7 @@
 
 use prost::Message;
 
-use super::{Envelope, WireError, within};
+use super::{Envelope, Place, WireError, within};
 use crate::RegionId;
 use crate::limits::MAX_NAME_BYTES;
 
@@ -49,6 +49,9 @@ pub struct Descriptor {
     /// The owner's name for it.
     #[prost(string, tag = "6")]
     pub label: String,
+    /// Where its memory is. Only a hint.
+    #[prost(message, optional, tag = "15")]
+    pub place: Option<Place>,
 }
 
 impl Descriptor {

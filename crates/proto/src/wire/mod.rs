@@ -8,6 +8,7 @@ mod atomic;
 mod card;
 mod frame;
 mod listing;
+mod place;
 
 use std::fmt;
 
@@ -15,6 +16,7 @@ pub use atomic::{AtomicKind, AtomicOp};
 pub use card::{Card, RailInfo, Transport};
 pub use frame::{Extent, Header, Loan, Reply, ReplyFrame, RequestFrame, Status, flag, kind};
 pub use listing::{Descriptor, Listing, Rights};
+pub use place::{Distance, Place};
 
 /// The wire version.
 pub const VERSION: u16 = 1;

@@ -47,7 +47,7 @@ impl Fabric {
                 };
                 let address = Ipv4Net::new_assert(Ipv4Addr::new(10, 0, subnet, host), 24);
                 let (name, addresses) = (rail.to_string(), vec![address.into()]);
-                RailInfo { transport: Transport::Tcp, name, addresses, port: 7000, mbits }
+                RailInfo { transport: Transport::Tcp, name, addresses, port: 7000, mbits, place: Default::default() }
             };
             speeds[side].iter().enumerate().map(rail).collect()
         });

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use polyrail_proto::limits::{MAX_CARD_BYTES, MAX_FRAME_BYTES, MAX_NAME_BYTES, MAX_RAILS};
 use polyrail_proto::target::{MAX_UNSETTLED, Receipts};
-use polyrail_proto::wire::{Card, Descriptor, Listing, RailInfo, Reply, Status, Transport, VERSION, WireError};
+use polyrail_proto::wire::{Card, Descriptor, Listing, Place, RailInfo, Reply, Status, Transport, VERSION, WireError};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -17,11 +17,28 @@ pub fn text() -> impl Strategy<Value = String> {
     vec(any::<char>(), 0..12).prop_map(String::from_iter)
 }
 
+const LONGEST_PLACE: Place = Place { node: Some(u32::MAX), root_port: Some(u64::MAX), switch: Some(u64::MAX) };
+
+fn place() -> impl Strategy<Value = Place> {
+    any::<(Option<u32>, Option<u64>, Option<u64>)>().prop_map(|(node, root_port, switch)| Place {
+        node,
+        root_port,
+        switch,
+    })
+}
+
 fn rail() -> impl Strategy<Value = RailInfo> {
     let address = prop_oneof![any::<[u8; 4]>().prop_map(IpAddr::from), any::<[u8; 16]>().prop_map(IpAddr::from)];
     let subnet = (address, 0..=32u8).prop_map(|(address, prefix)| IpNet::new_assert(address, prefix));
-    (prop_oneof![Just(Transport::Host), Just(Transport::Tcp)], text(), vec(subnet, 0..3), any::<(u16, u32)>())
-        .prop_map(|(transport, name, addresses, (port, mbits))| RailInfo { transport, name, addresses, port, mbits })
+    (prop_oneof![Just(Transport::Host), Just(Transport::Tcp)], text(), vec(subnet, 0..3), any::<(u16, u32)>(), place())
+        .prop_map(|(transport, name, addresses, (port, mbits), place)| RailInfo {
+            transport,
+            name,
+            addresses,
+            port,
+            mbits,
+            place,
+        })
 }
 
 pub fn card() -> impl Strategy<Value = Card> {
@@ -30,14 +47,17 @@ pub fn card() -> impl Strategy<Value = Card> {
 }
 
 fn descriptor() -> impl Strategy<Value = Descriptor> {
-    (any::<[u64; 4]>(), any::<u32>(), text()).prop_map(|([incarnation, id, len, address], rights, label)| Descriptor {
-        incarnation,
-        id,
-        len,
-        rights,
-        address,
-        label,
-    })
+    (any::<[u64; 4]>(), any::<u32>(), text(), place()).prop_map(
+        |([incarnation, id, len, address], rights, label, place)| Descriptor {
+            incarnation,
+            id,
+            len,
+            rights,
+            address,
+            label,
+            place: place.if_known(),
+        },
+    )
 }
 
 fn receipts(replies: impl IntoIterator<Item = (u64, Reply)>) -> Receipts {
@@ -108,7 +128,14 @@ proptest! {
 #[test]
 fn a_card_keeps_to_its_limits() {
     let addresses = vec!["2001:db8:aaaa:bbbb:cccc:dddd:eeee:ffff/128".parse().unwrap(); 8];
-    let rail = RailInfo { transport: Transport::Tcp, name: "x".repeat(15), addresses, port: 65535, mbits: u32::MAX };
+    let rail = RailInfo {
+        transport: Transport::Tcp,
+        name: "x".repeat(15),
+        addresses,
+        port: 65535,
+        mbits: u32::MAX,
+        place: LONGEST_PLACE,
+    };
     let (name, rails) = ("n".repeat(MAX_NAME_BYTES), vec![rail; MAX_RAILS]);
     let full = Card { name, incarnation: u64::MAX, revision: u64::MAX, host: "h".repeat(64), rails };
     assert_eq!(Card::decode(&full.encode()).as_ref(), Ok(&full));
@@ -125,7 +152,15 @@ fn a_card_keeps_to_its_limits() {
 fn labels_keep_to_their_limit_and_a_full_page_fits_a_frame() {
     const MAX: u64 = u64::MAX;
     let label = "l".repeat(MAX_NAME_BYTES);
-    let longest = Descriptor { incarnation: MAX, id: MAX, len: MAX, rights: u32::MAX, address: MAX, label };
+    let longest = Descriptor {
+        incarnation: MAX,
+        id: MAX,
+        len: MAX,
+        rights: u32::MAX,
+        address: MAX,
+        label,
+        place: Some(LONGEST_PLACE),
+    };
     assert_eq!(Descriptor::from_bytes(&longest.to_bytes()).as_ref(), Ok(&longest));
     let page = Listing { regions: vec![longest.clone(); Listing::PAGE], next: Some(MAX) };
     assert!(page.to_bytes().len() <= MAX_FRAME_BYTES);

@@ -122,7 +122,14 @@ fn the_lanes_that_load_added_close_after_it() {
 
 #[test]
 fn each_tier_is_tried_only_when_those_before_it_fail() {
-    let host = RailInfo { transport: Transport::Host, name: "host".into(), addresses: Vec::new(), port: 0, mbits: 0 };
+    let host = RailInfo {
+        transport: Transport::Host,
+        name: "host".into(),
+        addresses: Vec::new(),
+        port: 0,
+        mbits: 0,
+        place: Default::default(),
+    };
     let [local, remote] = fabric(Wiring::OneSubnet, [1, 1], &mut Rng::with_seed(6)).rails;
     let [local, remote] = [local, remote].map(|rails| [rails, vec![host.clone()]].concat());
     let topology = Topology { local, remote, detour: Some("192.0.2.1:7000".parse().unwrap()) };
@@ -144,7 +151,14 @@ fn each_tier_is_tried_only_when_those_before_it_fail() {
 }
 
 fn rail(name: &str, address: &str, mbits: u32) -> RailInfo {
-    RailInfo { transport: Transport::Tcp, name: name.into(), addresses: vec![address.parse().unwrap()], port: 1, mbits }
+    RailInfo {
+        transport: Transport::Tcp,
+        name: name.into(),
+        addresses: vec![address.parse().unwrap()],
+        port: 1,
+        mbits,
+        place: Default::default(),
+    }
 }
 
 /// A fast NIC, a management NIC, and a Docker bridge with the same address on both hosts.

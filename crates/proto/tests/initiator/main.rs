@@ -5,4 +5,5 @@ mod ending;
 mod fabric;
 mod lanes;
 mod order;
+mod places;
 mod rig;

@@ -82,10 +82,24 @@ impl Rail for HostRail {
 
     fn scan(&self) -> Scan {
         let (transport, name) = (Transport::Host, "host".to_owned());
-        let rail = RailInfo { transport, name: name.clone(), addresses: Vec::new(), port: 0, mbits: 0 };
+        let rail = RailInfo {
+            transport,
+            name: name.clone(),
+            addresses: Vec::new(),
+            port: 0,
+            mbits: 0,
+            place: Default::default(),
+        };
         Scan {
             usable: self.unused.is_none().then_some(rail).into_iter().collect(),
-            reports: vec![RailReport { transport, name, address: None, mbits: None, unused: self.unused.clone() }],
+            reports: vec![RailReport {
+                transport,
+                name,
+                address: None,
+                mbits: None,
+                node: None,
+                unused: self.unused.clone(),
+            }],
             listeners: lock(&self.listeners).clone(),
         }
     }

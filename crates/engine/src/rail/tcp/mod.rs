@@ -189,6 +189,7 @@ impl Rail for TcpRail {
             let mbits = if unused.is_none() { interfaces::mbits(&name) } else { None };
             let address = interface.addresses.first().map(|net| net.addr());
             scan.reports.push(RailReport {
+                node: None,
                 transport,
                 name: name.clone(),
                 address,
@@ -206,7 +207,14 @@ impl Rail for TcpRail {
                     Err(error) => log::warn!("replies from {ip} will take the system's route, not {name}: {error}"),
                 }
             }
-            scan.usable.push(RailInfo { transport, name, addresses, port, mbits: mbits.unwrap_or(0) });
+            scan.usable.push(RailInfo {
+                transport,
+                name,
+                addresses,
+                port,
+                mbits: mbits.unwrap_or(0),
+                place: Default::default(),
+            });
         }
         scan.listeners = main.iter().chain(tied.values()).cloned().collect();
         scan

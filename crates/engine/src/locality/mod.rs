@@ -1,0 +1,86 @@
+//! Finding where devices and memory are in this machine. The answers are hints, so whatever fails means "unknown".
+
+#[cfg(test)]
+mod tests;
+
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use polyrail_proto::wire::Place;
+
+/// How many VLANs and bonds may be stacked on a NIC.
+const MOST_LAYERS: usize = 4;
+
+/// A tree in the layout of `/sys`.
+pub(crate) struct Sysfs<'a>(&'a Path);
+
+impl Sysfs<'_> {
+    pub fn of_machine() -> Self {
+        Self(Path::new("/sys"))
+    }
+
+    /// The place of an interface, a libfabric domain (`rdmap79s0-rdm`) or a UCX device (`mlx5_0:1`).
+    pub fn rail(&self, name: &str) -> Place {
+        let adapter = name.split(':').next().unwrap_or(name);
+        let adapter = ["-rdm", "-dgrm"].iter().find_map(|suffix| adapter.strip_suffix(suffix)).unwrap_or(adapter);
+        let entries = [self.0.join("class/net").join(name), self.0.join("class/infiniband").join(adapter)];
+        entries.iter().find_map(|entry| beneath(entry, MOST_LAYERS)).unwrap_or_default()
+    }
+}
+
+/// The place of a class entry's device, or the place that all the interfaces under a virtual one share.
+fn beneath(entry: &Path, layers: usize) -> Option<Place> {
+    if let Some(place) = of_device(&entry.join("device")) {
+        return Some(place);
+    }
+    let layers = layers.checked_sub(1)?;
+    let files = std::fs::read_dir(entry).ok()?.flatten();
+    let lower = files.filter(|file| file.file_name().as_encoded_bytes().starts_with(b"lower_"));
+    lower.map(|file| beneath(&file.path(), layers).unwrap_or_default()).reduce(|a, b| Place {
+        node: a.node.filter(|_| a.node == b.node),
+        root_port: a.root_port.filter(|_| a.root_port == b.root_port),
+        switch: a.switch.filter(|_| a.switch == b.switch),
+    })
+}
+
+/// Reads a device's path, which names each bridge above it: the root port, then two ports for each switch.
+fn of_device(link: &Path) -> Option<Place> {
+    let path: PathBuf = link.canonicalize().ok()?;
+    let mut upward = path.ancestors().filter_map(|path| Some((path, pci_address(path.file_name()?.to_str()?)?)));
+    let (function, _) = upward.next()?;
+    let bridges: Vec<u64> = upward.map(|(_, address)| address).collect();
+    // The kernel writes -1 where the firmware does not say.
+    let node = std::fs::read_to_string(function.join("numa_node")).ok().and_then(|text| text.trim().parse().ok());
+    Some(Place { node, root_port: bridges.last().copied(), switch: bridges.get(1).copied() })
+}
+
+/// Reads `domain:bus:device.function`.
+fn pci_address(name: &str) -> Option<u64> {
+    let (domain, rest) = name.split_once(':')?;
+    let (bus, rest) = rest.split_once(':')?;
+    let (device, function) = rest.split_once('.')?;
+    let [domain, bus, device, function] =
+        [domain, bus, device, function].map(|part| u32::from_str_radix(part, 16).ok().map(u64::from));
+    Some(domain? << 16 | bus? << 8 | device? << 3 | function?)
+}
+
+/// The place of host memory, if its pages are on one node of several.
+pub(crate) fn of_memory(base: usize, len: usize) -> Place {
+    static HAS_NODES: LazyLock<bool> = LazyLock::new(|| {
+        std::fs::read_to_string("/sys/devices/system/node/online").is_ok_and(|list| list.contains(['-', ',']))
+    });
+    Place { node: if *HAS_NODES { node_of_pages(base, len) } else { None }, ..Place::default() }
+}
+
+/// The node of the pages that are present among a few evenly spread ones, if they agree. It faults none in.
+fn node_of_pages(base: usize, len: usize) -> Option<u32> {
+    const SAMPLES: usize = 8;
+    let last = len.checked_sub(1)?;
+    let pages: [usize; SAMPLES] = std::array::from_fn(|sample| base + last / (SAMPLES - 1) * sample);
+    let mut nodes = [-1 as libc::c_int; SAMPLES];
+    let no_moves = std::ptr::null::<libc::c_int>();
+    // SAFETY: without target nodes the call moves nothing, and it writes one status for each page.
+    unsafe { libc::syscall(libc::SYS_move_pages, 0, SAMPLES, pages.as_ptr(), no_moves, nodes.as_mut_ptr(), 0) };
+    let mut present = nodes.into_iter().filter_map(|node| u32::try_from(node).ok());
+    present.next().filter(|first| present.all(|node| node == *first))
+}
