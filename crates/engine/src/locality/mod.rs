@@ -19,11 +19,11 @@ impl Sysfs<'_> {
         Self(Path::new("/sys"))
     }
 
-    /// The place of an interface, a libfabric domain (`rdmap79s0-rdm`) or a UCX device (`mlx5_0:1`).
+    /// The place of an interface (`eth0`) or of a fabric's device (`efa/rdmap79s0`, `ib/mlx5_0:2`).
     pub fn rail(&self, name: &str) -> Place {
-        let adapter = name.split(':').next().unwrap_or(name);
-        let adapter = ["-rdm", "-dgrm"].iter().find_map(|suffix| adapter.strip_suffix(suffix)).unwrap_or(adapter);
-        let entries = [self.0.join("class/net").join(name), self.0.join("class/infiniband").join(adapter)];
+        let port = name.rsplit_once('/').map_or(name, |(_, port)| port);
+        let device = port.split_once(':').map_or(port, |(device, _)| device);
+        let entries = ["class/net", "class/infiniband"].map(|class| self.0.join(class).join(device));
         entries.iter().find_map(|entry| beneath(entry, MOST_LAYERS)).unwrap_or_default()
     }
 }

@@ -45,9 +45,9 @@ impl Tree {
         symlink(entry, self.0.join("class/net").join(name)).unwrap();
     }
 
-    /// Two nodes with eight GPUs in all, spread with the EFAs over switches. Returns the GPUs and the domains.
+    /// Two nodes with eight GPUs in all, spread with the EFAs over switches. Returns the GPUs and the rails.
     fn instance(&self, switches: usize, nics: usize) -> (Vec<Place>, Vec<String>) {
-        let (mut gpus, mut domains) = (Vec::new(), Vec::new());
+        let (mut gpus, mut rails) = (Vec::new(), Vec::new());
         for switch in 0..switches {
             let (bus, node) = (0x44 + 0x11 * switch, (2 * switch / switches) as i32);
             for port in 0..(nics + 8) / switches {
@@ -56,13 +56,13 @@ impl Tree {
                 let device = self.device(&format!("pci0000:{bus:02x}/{bridges}/0000:{own:02x}:00.0"), node);
                 if port < nics / switches {
                     self.name(&device, "infiniband", &format!("rdmap{own}s0"));
-                    domains.push(format!("rdmap{own}s0-rdm"));
+                    rails.push(format!("efa/rdmap{own}s0"));
                 } else {
                     gpus.push(of_device(&device).unwrap());
                 }
             }
         }
-        (gpus, domains)
+        (gpus, rails)
     }
 }
 
@@ -76,9 +76,9 @@ impl Drop for Tree {
 fn gpus_and_nodes_of_cloud_instances_find_their_own_nics() {
     for (name, switches, nics) in [("p5", 8, 32), ("p5en", 4, 16), ("p6-b200", 4, 8)] {
         let tree = Tree::new(name);
-        let (gpus, domains) = tree.instance(switches, nics);
+        let (gpus, rails) = tree.instance(switches, nics);
         let at = |place: &Place, distance| -> Vec<usize> {
-            (0..nics).filter(|nic| tree.sysfs().rail(&domains[*nic]).distance(place) == distance).collect()
+            (0..nics).filter(|nic| tree.sysfs().rail(&rails[*nic]).distance(place) == distance).collect()
         };
         let group = |index: usize, of: usize| (index * nics / of..(index + 1) * nics / of).collect::<Vec<_>>();
         assert_eq!(gpus.len(), 8);
@@ -102,7 +102,7 @@ fn cascaded_switches_are_nearer_than_a_processor() {
     let right = tree.device(&format!("{top}/10000:02:01.0/10000:06:00.0/10000:07:00.0/10000:08:00.0"), 0);
     let apart = tree.device("pci10000:00/10000:00:02.0/10000:09:00.0", 0);
     tree.name(&left, "infiniband", "mlx5_0");
-    let nic = tree.sysfs().rail("mlx5_0:1");
+    let nic = tree.sysfs().rail("ib/mlx5_0:2");
     assert_eq!(nic.distance(&of_device(&right).unwrap()), Distance::RootPort);
     assert_eq!(nic.distance(&of_device(&apart).unwrap()), Distance::Node);
 }
