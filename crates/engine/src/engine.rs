@@ -92,7 +92,7 @@ impl EngineBuilder {
 
 /// One participant: it owns regions, serves peers in the background, and starts transfers. Dropping it closes it.
 pub struct Engine {
-    shared: Arc<Shared>,
+    pub(crate) shared: Arc<Shared>,
     /// For a forked child, which can take none of the engine's locks.
     first_card: Card,
     workers: Mutex<Vec<JoinHandle<()>>>,
@@ -182,7 +182,7 @@ impl Engine {
         self.insert(Backing { writable, ..Backing::plain(base, len) }, rights, owner)
     }
 
-    fn insert(&self, backing: Backing, rights: Rights, owner: impl Any + Send + Sync) -> Result<Region> {
+    pub(crate) fn insert(&self, backing: Backing, rights: Rights, owner: impl Any + Send + Sync) -> Result<Region> {
         self.shared.check_open()?;
         let memory = self.shared.table.insert(self.shared.incarnation, backing, rights);
         Ok(Region { memory, shared: Arc::clone(&self.shared), owner: Box::new(owner) })

@@ -1,9 +1,9 @@
 //! The notifications that peers have sent us.
 
 use std::collections::VecDeque;
-use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Mutex, OnceLock};
 use std::task::Waker;
 
 use polyrail_proto::handshake::Guest;
@@ -24,8 +24,12 @@ pub struct Notification {
     pub message: Vec<u8>,
 }
 
-#[derive(Debug, Default)]
+type Handler = Box<dyn Fn(&[u8]) + Send + Sync>;
+
+#[derive(Default)]
 pub(crate) struct Inbox {
+    /// Takes the place of the queue.
+    pub handler: OnceLock<Handler>,
     queue: Mutex<Queue>,
     /// Lets a poll of an empty inbox skip the lock.
     has_news: AtomicBool,
@@ -42,6 +46,10 @@ struct Queue {
 impl Inbox {
     /// Queues a notification, unless the inbox is full. Call [`Inbox::wake`] once no lock is held.
     pub fn push(&self, from: &Guest, message: &[u8]) -> bool {
+        if let Some(handler) = self.handler.get() {
+            handler(message);
+            return true;
+        }
         let mut queue = lock(&self.queue);
         let bytes = queue.bytes + message.len();
         if queue.notifications.len() >= MAX_QUEUED_NOTIFICATIONS || bytes > MAX_QUEUED_NOTIFICATION_BYTES {

@@ -12,7 +12,7 @@ use crate::inbox::Inbox;
 use crate::lane::Guests;
 use crate::link::Links;
 use crate::memory::{Memory, Table};
-use crate::progress::{Crew, Poller, nanos};
+use crate::progress::{Attendant, Crew, Poller, nanos};
 use crate::rail::Roster;
 use crate::sync::wait_until;
 use crate::{Error, Result, Settings};
@@ -31,6 +31,7 @@ pub(crate) struct Shared {
     pub links: Links,
     pub guests: Guests,
     pub crew: Crew,
+    pub attendant: Attendant,
     /// How many streams to one peer the threads could keep busy.
     pub streams: usize,
     pub idle_workers: AtomicUsize,
@@ -55,6 +56,7 @@ impl Shared {
             links: Links::default(),
             guests: Guests::default(),
             crew: Crew::new(threads.min(8) - 1),
+            attendant: Attendant::default(),
             streams: threads,
             idle_workers: AtomicUsize::new(0),
             closed: AtomicBool::new(false),

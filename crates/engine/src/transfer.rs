@@ -73,6 +73,11 @@ impl<T> Transfer<T> {
         })
     }
 
+    /// Whether it has ended. Unlike [`test`](Transfer::test), this makes no progress and never yields the core.
+    pub fn has_ended(&self) -> bool {
+        self.outcome().is_some()
+    }
+
     /// Waits for the transfer to end, which it does within a quarter of a second of its deadline.
     pub fn wait(&self) -> Result<T> {
         loop {
@@ -86,17 +91,20 @@ impl<T> Transfer<T> {
     pub fn wait_for(&self, timeout: Duration) -> Option<Result<T>> {
         let mut now = self.shared.now();
         let (give_up, mut spin) = (now.saturating_add(timeout), Spin::new(now));
+        let attendant = &self.shared.attendant;
         while !spin.is_over(now) {
             if let Some(outcome) = self.outcome() {
                 return Some(outcome);
             }
-            let progress = self.link.drive(&self.shared, now, self.id, self.small, true);
+            let mut progress = self.link.drive(&self.shared, now, self.id, self.small, true);
             if self.completion.has_ended() || now >= give_up {
                 return self.outcome();
             }
+            progress |= attendant.has_lanes() && attendant.attend(&self.shared, now);
             now = self.shared.now();
             spin.turn(progress, now);
         }
+        attendant.leave(&self.shared);
         sleep_until(Instant::now().checked_add(give_up.saturating_sub(now)), |waker| self.outcome_or_wake(waker))
     }
 

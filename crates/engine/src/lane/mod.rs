@@ -13,16 +13,17 @@ mod payload;
 mod stream;
 
 use std::io;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 pub(crate) use guests::Guests;
 pub(crate) use opening::nonce;
 pub(crate) use payload::Payload;
-use polyrail_proto::LaneId;
 use polyrail_proto::pairing::{Failure, FailureKind};
 use polyrail_proto::wire::WireError;
+use polyrail_proto::{LaneId, Time};
 
 use self::custody::Custody;
 pub(crate) use self::custody::Holder;
@@ -31,13 +32,16 @@ use self::opening::{Accepting, Dialling};
 use self::outbound::Outbound;
 use self::stream::Stream;
 use crate::link::Link;
-use crate::progress::{Key, Source};
+use crate::progress::{Key, Source, nanos};
 use crate::rail::{Channel, Interest, Rail};
 use crate::shared::Shared;
 use crate::sync::{lock, try_lock};
 
 /// Bytes that a lane moves in one direction before it lets the thread look at others.
 const BUDGET: u64 = 1 << 20;
+/// A lane that moves this much in one turn carries bulk, and is taken to for a while.
+const BULK_TURN: u64 = 128 << 10;
+const BULK_LASTS: Duration = Duration::from_millis(2);
 
 /// Why a lane must close.
 pub(crate) struct Broken(pub Failure);
@@ -87,6 +91,8 @@ pub(crate) struct Lane {
     /// A fence wants it closed.
     condemned: AtomicBool,
     notified: AtomicBool,
+    /// In nanoseconds.
+    bulk_until: AtomicU64,
 }
 
 /// How much of its work a drive does.
@@ -118,6 +124,7 @@ impl Lane {
             custody: Custody::new(key, Arc::clone(&socket)),
             condemned: AtomicBool::new(false),
             notified: AtomicBool::new(false),
+            bulk_until: AtomicU64::new(0),
         });
         if lane.dialled.is_none() {
             shared.guests.arrive(shared, key);
@@ -152,7 +159,15 @@ impl Lane {
         if changed && self.custody.holder() == Holder::Poller {
             self.custody.arm(&shared.poller, Holder::Poller, running.prepare_to_sleep());
         }
-        Some(resumed || running.stream.moved() != before)
+        let moved = running.stream.moved() - before;
+        if moved >= BULK_TURN {
+            self.bulk_until.store(nanos(shared.now() + BULK_LASTS), Relaxed);
+        }
+        Some(resumed || moved > 0)
+    }
+
+    pub fn carries_bulk(&self, now: Time) -> bool {
+        nanos(now) < self.bulk_until.load(Relaxed)
     }
 
     fn step(&self, shared: &Shared, running: &mut Running, reach: Reach) -> Result<(), Broken> {

@@ -1,12 +1,14 @@
 //! Where an engine's own memory comes from.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::{fmt, io};
 
 use rustix::fs::SealFlags;
 
 use super::{Backing, Mapping, sealed_memfd};
+use crate::SharedMemory;
+use crate::fork::Unshared;
 
 /// A smaller region is not worth a descriptor, since it is copied about as fast without a mapping.
 const WORTH_SHARING: usize = 1 << 20;
@@ -36,15 +38,7 @@ impl Allocator {
 
     /// The memory, and what keeps it.
     pub(crate) fn allocate(self, len: usize) -> io::Result<(Backing, impl Send + Sync + use<>)> {
-        check_machine_has(len)?;
-        let (mapping, file) = match self {
-            Self::Mmap => (Mapping::anonymous(len)?, None),
-            Self::Sysv => (attach_segment(len)?, None),
-            Self::Memfd => {
-                let file = sealed_memfd("polyrail-region", len.max(1))?;
-                (Mapping::of_file(file.as_fd(), len, true)?, Some(file))
-            }
-        };
+        let (_, Mappable { mapping, file, .. }) = self.allocate_mappable(len)?;
         mapping.populate(self != Self::Mmap)?;
         // The seal leaves our mapping the only writable one that there can ever be.
         let seal = SealFlags::FUTURE_WRITE | SealFlags::SEAL;
@@ -52,6 +46,34 @@ impl Allocator {
             file.filter(|file| len >= WORTH_SHARING && rustix::fs::fcntl_add_seals(file, seal).is_ok()).map(Arc::new);
         let share = file.as_ref().map(Arc::downgrade).unwrap_or_default();
         Ok((Backing { base: mapping.base(), len, writable: true, fragile: false, share }, (mapping, file)))
+    }
+
+    /// The same, neither faulted in nor sealed against other writable mappings.
+    pub(crate) fn allocate_mappable(self, len: usize) -> io::Result<(Backing, Mappable)> {
+        check_machine_has(len)?;
+        let (mut file, mut segment) = (None, None);
+        let mapping = match self {
+            Self::Mmap => Mapping::anonymous(len)?,
+            Self::Sysv => attach_segment(len, segment.insert(-1))?,
+            Self::Memfd => {
+                Mapping::of_file(file.insert(sealed_memfd("polyrail-region", len.max(1))?).as_fd(), len, true)?
+            }
+        };
+        let backing = Backing::plain(std::ptr::with_exposed_provenance_mut(mapping.base()), len);
+        Ok((backing, Mappable { mapping, file, segment }))
+    }
+}
+
+/// Memory, and what other processes can map it by.
+pub(crate) struct Mappable {
+    mapping: Mapping,
+    file: Option<Unshared<OwnedFd>>,
+    segment: Option<i32>,
+}
+
+impl Mappable {
+    pub fn shared_memory(&self) -> Option<SharedMemory<'_>> {
+        self.file.as_ref().map(|file| SharedMemory::File(file.as_fd())).or(self.segment.map(SharedMemory::Segment))
     }
 }
 
@@ -75,10 +97,11 @@ fn check_machine_has(len: usize) -> io::Result<()> {
     }
 }
 
-fn attach_segment(len: usize) -> io::Result<Mapping> {
+fn attach_segment(len: usize, segment: &mut i32) -> io::Result<Mapping> {
     // SAFETY: the segment is new, and replaces only the range that `place` reserved.
     Mapping::place(len, |at| unsafe {
         let id = libc::shmget(libc::IPC_PRIVATE, len.max(1), libc::IPC_CREAT | 0o600);
+        *segment = id;
         let attached = id >= 0 && libc::shmat(id, at, libc::SHM_REMAP) == at;
         let result = if attached { Ok(()) } else { Err(io::Error::last_os_error()) };
         libc::shmctl(id, libc::IPC_RMID, std::ptr::null_mut());

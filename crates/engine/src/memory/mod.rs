@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Mutex, Weak};
 
 pub use allocator::Allocator;
+pub(crate) use allocator::Mappable;
 pub(crate) use mapping::{Mapping, sealed_memfd};
 use polyrail_proto::RegionId;
 use polyrail_proto::target::check_access;

@@ -15,6 +15,7 @@ use crate::shared::Shared;
 pub(super) fn on_timer(shared: &Shared) {
     shared.poller.reset_alarm();
     let now = shared.now();
+    shared.attendant.take_back_if_left(shared, now);
     for link in shared.links.due(shared, now) {
         link.tend(shared);
         shared.links.retire_if_unused(shared, &link);

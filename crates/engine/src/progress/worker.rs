@@ -73,7 +73,9 @@ impl Worker {
             if lane.custody.holder() != Holder::Worker {
                 continue;
             } else if lane.run(shared) {
-                (any, *spin) = (true, Spin::new(shared.now()));
+                let now = shared.now();
+                (any, *spin) = (true, Spin::new(now));
+                shared.attendant.offer(shared, lane, now);
             } else if spin.is_over(shared.now()) {
                 lane.sleep(shared, Holder::Worker);
             }

@@ -3,5 +3,6 @@
 //! These tests assert correctness and generous bounds on liveness. Timings are in the `faults` benchmark.
 
 mod conformance;
+mod embedding;
 mod faults;
 mod support;

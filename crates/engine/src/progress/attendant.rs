@@ -1,0 +1,95 @@
+//! Lanes that a caller drives while it waits for something other than a transfer, such as a peer's write.
+//!
+//! A worker that is woken for small traffic hands its lane over if a caller is polling, so that later traffic wakes
+//! nobody. Bulk stays with the workers, who have more cores. The timer takes lanes back from a caller that has left.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use polyrail_proto::Time;
+
+use super::nanos;
+use crate::lane::{Holder, Lane};
+use crate::shared::Shared;
+use crate::sync::{SPIN, try_lock};
+
+/// Each costs a system call in every poll.
+const MOST_LANES: usize = 16;
+/// How often the timer looks for the caller, and how long a lane may be idle before it is given back.
+const CHECK: Duration = Duration::from_millis(1);
+
+#[derive(Default)]
+pub(crate) struct Attendant {
+    /// Each with the time of its last progress.
+    lanes: Mutex<Vec<(Arc<Lane>, Time)>>,
+    has_lanes: AtomicBool,
+    /// Until when a caller counts as present, in nanoseconds.
+    present_until: AtomicU64,
+}
+
+impl Attendant {
+    pub fn has_lanes(&self) -> bool {
+        self.has_lanes.load(Relaxed)
+    }
+
+    fn is_present(&self, now: Time) -> bool {
+        nanos(now) < self.present_until.load(Relaxed)
+    }
+
+    /// Gives each lane a turn, and returns whether any made progress.
+    pub fn attend(&self, shared: &Shared, now: Time) -> bool {
+        self.present_until.store(nanos(now + SPIN), Relaxed);
+        let Some(mut lanes) = self.has_lanes().then(|| try_lock(&self.lanes)).flatten() else { return false };
+        let mut any = false;
+        lanes.retain_mut(|(lane, progressed_at)| {
+            // What has come may be what the caller waits for, so the other lanes have their turn next time.
+            if !any && lane.custody.holder() == Holder::Caller && lane.run(shared) {
+                (any, *progressed_at) = (true, now);
+            }
+            if now >= *progressed_at + CHECK || lane.carries_bulk(now) {
+                lane.sleep(shared, Holder::Caller);
+            }
+            lane.custody.holder() == Holder::Caller
+        });
+        if let Some(at) = lanes.iter().position(|(_, progressed_at)| any && *progressed_at == now) {
+            lanes.rotate_left(at + 1);
+        }
+        self.has_lanes.store(!lanes.is_empty(), SeqCst);
+        any
+    }
+
+    /// Takes a worker's lane, if a caller is polling and the lane's traffic is small.
+    pub fn offer(&self, shared: &Shared, lane: &Arc<Lane>, now: Time) {
+        if self.is_present(now)
+            && !lane.carries_bulk(now)
+            && let Some(mut lanes) = try_lock(&self.lanes).filter(|lanes| lanes.len() < MOST_LANES)
+        {
+            lanes.retain(|(held, _)| held.key != lane.key);
+            lanes.push((Arc::clone(lane), now));
+            lane.custody.claim(&shared.poller);
+            self.has_lanes.store(true, SeqCst);
+            shared.poller.wake_by(now, now + CHECK);
+        }
+    }
+
+    /// Gives every lane back to the workers, unless another caller is driving them.
+    pub fn leave(&self, shared: &Shared) {
+        self.present_until.store(0, Relaxed);
+        if let Some(mut lanes) = self.has_lanes().then(|| try_lock(&self.lanes)).flatten() {
+            lanes.drain(..).for_each(|(lane, _)| lane.sleep(shared, Holder::Caller));
+            self.has_lanes.store(false, SeqCst);
+        }
+    }
+
+    /// The timer's part. It stays set for as long as any lane is held.
+    pub fn take_back_if_left(&self, shared: &Shared, now: Time) {
+        if self.has_lanes() && !self.is_present(now) {
+            self.leave(shared);
+        }
+        if self.has_lanes.load(SeqCst) {
+            shared.poller.wake_by(now, now + CHECK);
+        }
+    }
+}

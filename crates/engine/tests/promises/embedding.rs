@@ -1,0 +1,100 @@
+//! The calls that a communication library builds on.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::{Arc, Mutex};
+use std::thread;
+
+use polyrail::{Allocator, Atomic, Engine, ErrorKind, Peer, Rights, SharedMemory, Transport};
+use polyrail_lab::{alone, eventually};
+
+use crate::support::*;
+
+fn engines() -> (Peer, Engine, Engine) {
+    let [near, far] = [(); 2].map(|()| Setup::loopback().only(Transport::Tcp).start());
+    (near.meet(&far.card()).unwrap(), near, far)
+}
+
+#[test]
+fn only_a_mappable_region_can_be_written_through_its_shared_memory() {
+    alone(|| {
+        let engine = Setup::loopback().start();
+        assert!(engine.allocate(MIB, Rights::ReadWrite).unwrap().shared_memory().is_none());
+        for allocator in [Allocator::Memfd, Allocator::Sysv, Allocator::Mmap] {
+            let region = engine.allocate_mappable(allocator, MIB).unwrap();
+            match (allocator, region.shared_memory()) {
+                (Allocator::Memfd, Some(SharedMemory::File(file))) => {
+                    File::from(file.try_clone_to_owned().unwrap()).write_all_at(&[7], 5).unwrap();
+                }
+                // SAFETY: the segment is a mebibyte long, and is attached wherever there is room.
+                (Allocator::Sysv, Some(SharedMemory::Segment(id))) => unsafe {
+                    libc::shmat(id, std::ptr::null(), 0).cast::<u8>().add(5).write(7);
+                },
+                (Allocator::Mmap, None) => continue,
+                other => panic!("{other:?}"),
+            }
+            assert_eq!(region.into_vec().unwrap()[4..7], [0, 7, 0]);
+        }
+    });
+}
+
+#[test]
+fn a_local_registration_carries_transfers_and_grants_nothing() {
+    alone(|| {
+        let (peer, near, far) = engines();
+        let source = far.register(pattern(3, MIB), Rights::Read).unwrap();
+        let mut bytes = vec![0; MIB];
+        // SAFETY: the vector outlives the region, and is not used meanwhile.
+        let local = unsafe { near.register_local(bytes.as_mut_ptr(), MIB) }.unwrap();
+        done(peer.read(&local, 0, &source.descriptor(), 0, MIB));
+        assert!(far.meet(&near.card()).unwrap().regions().unwrap().is_empty());
+        drop(local);
+        assert!(bytes == pattern(3, MIB));
+    });
+}
+
+#[test]
+fn a_handler_has_run_in_order_before_a_later_atomic_and_the_senders_end() {
+    alone(|| {
+        let (peer, _near, far) = engines();
+        let word = Arc::new(far.allocate(8, Rights::ReadWrite).unwrap());
+        let seen = Arc::new(Mutex::new(Vec::new()));
+        let (log, watched) = (Arc::clone(&seen), Arc::downgrade(&word));
+        let count = move || watched.upgrade().unwrap().atomic(0, Atomic::<u64>::Fetch).unwrap();
+        far.handle_notifications(move |message| log.lock().unwrap().push((message[0], count()))).unwrap();
+        fails(ErrorKind::Invalid, far.handle_notifications(|_| ()));
+        for round in 0..200 {
+            peer.notify(&[round]).unwrap();
+            peer.atomic(&word.descriptor(), 0, Atomic::Add(1u64)).unwrap();
+        }
+        done(peer.notify(&[200]));
+        assert_eq!(*seen.lock().unwrap(), (0..=200).map(|round| (round, round.into())).collect::<Vec<_>>());
+        assert!(far.try_notification().unwrap().is_none());
+    });
+}
+
+#[test]
+fn a_caller_that_polls_serves_peers_and_one_that_leaves_strands_none() {
+    alone(|| {
+        let (peer, _near, far) = engines();
+        let server = Arc::new(Mutex::new(None));
+        let last = Arc::clone(&server);
+        far.handle_notifications(move |_| *last.lock().unwrap() = Some(thread::current().id())).unwrap();
+        for says_so in [true, false] {
+            repeat_during(
+                |_| done(peer.notify(b"")),
+                || {
+                    let served_here = || far.serve() && *server.lock().unwrap() == Some(thread::current().id());
+                    eventually("the caller serves", || (0..100_000).any(|_| served_here()));
+                },
+            );
+            if says_so {
+                far.stop_serving();
+            }
+            let transfer = peer.notify(b"").unwrap();
+            eventually("a worker serves", || transfer.has_ended());
+            done(Ok(transfer));
+            assert_ne!(*server.lock().unwrap(), Some(thread::current().id()));
+        }
+    });
+}
