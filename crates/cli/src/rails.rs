@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use polyrail::{Engine, LaneReport, RailReport};
+use polyrail::{Engine, GpuPath, LaneReport, RailReport};
 use serde_json::{Value, json};
 
 use crate::{net, text};
@@ -30,15 +30,17 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let (rails, lanes) = match &options.host {
-        None => (Engine::builder().settings(net::settings()?).dial_only().start()?.rails(), None),
+    let (engine, lanes) = match &options.host {
+        None => (Engine::builder().settings(net::settings()?).dial_only().start()?, None),
         Some(host) => {
             let (engine, peer) = net::dial(host)?;
-            (engine.rails(), Some(peer.survey(SURVEY_TIMEOUT)?))
+            (engine, Some(peer.survey(SURVEY_TIMEOUT)?))
         }
     };
+    let (rails, gpus) = (engine.rails(), engine.gpu_paths());
     if options.json {
         let mut report = json!({ "rails": rails.iter().map(rail_json).collect::<Value>() });
+        report["gpus"] = gpus.iter().flatten().map(gpu_json).collect();
         if let Some(lanes) = lanes {
             report["lanes"] = lanes.iter().map(lane_json).collect();
         }
@@ -50,7 +52,27 @@ pub fn run(options: &Options) -> Result<()> {
         let header = ["local rail", "remote rail", "transport", "state"];
         text::print(&format!("\n{}", text::table("<<<<", &header, lanes.iter().map(lane_row))))?;
     }
-    Ok(())
+    text::print(&match gpus {
+        Ok(paths) => {
+            let nearest = paths.iter().filter(|path| path.nearest).map(gpu_row);
+            format!("\n{}", text::table("><<<", &["GPU", "nearest rail", "transport", "path"], nearest))
+        }
+        Err(error) => format!("\nNo GPU: {error}"),
+    })
+}
+
+fn gpu_row(path: &GpuPath) -> Vec<String> {
+    vec![path.gpu.to_string(), path.rail.clone(), path.transport.to_string(), path.path.clone()]
+}
+
+fn gpu_json(path: &GpuPath) -> Value {
+    json!({
+        "gpu": path.gpu,
+        "rail": path.rail,
+        "transport": path.transport.to_string(),
+        "nearest": path.nearest,
+        "path": path.path,
+    })
 }
 
 fn rail_row(rail: &RailReport) -> Vec<String> {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use polyrail_proto::RegionId;
 use polyrail_proto::initiator::{Job, Order, Work};
 use polyrail_proto::limits::{MAX_BATCH_RANGES, MAX_NOTIFICATION_BYTES};
-use polyrail_proto::slice::{Range, Ranges};
+use polyrail_proto::slice::{Range, Ranges, Slice};
 use polyrail_proto::wire::{AtomicOp, Place};
 
 use crate::memory::Memory;
@@ -199,6 +199,12 @@ impl Batch {
     /// How many bytes it moves.
     pub fn bytes(&self) -> u64 {
         self.ranges.bytes()
+    }
+
+    /// Whether it writes, and all its ranges, if it has nothing that needs a peer.
+    pub(crate) fn as_copy(&self) -> Option<(bool, Slice)> {
+        let is_plain = self.signal.is_none() && self.notification.is_none() && !self.ordered;
+        is_plain.then(|| (self.writes, Slice::whole(Arc::clone(&self.ranges))))
     }
 
     pub(crate) fn job(&self) -> Job {

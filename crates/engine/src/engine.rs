@@ -2,11 +2,9 @@
 
 use std::any::Any;
 use std::fmt;
-use std::fs::File;
 use std::net::SocketAddr;
-use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 use std::task::Poll;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -15,7 +13,7 @@ use polyrail_proto::limits::MAX_NAME_BYTES;
 use polyrail_proto::pairing::{Failure, FailureKind};
 
 use crate::introduction::fetch_card;
-use crate::memory::{Backing, Mapping, is_writable};
+use crate::memory::{Backing, is_writable};
 use crate::progress::{Poller, Source, watch_interfaces, work};
 use crate::rail::Roster;
 use crate::shared::Shared;
@@ -147,22 +145,9 @@ impl Engine {
         self.insert(Backing::plain(memory.as_mut_ptr(), memory.len()), rights, memory)
     }
 
-    /// Registers a file's present length for reading. If it shrinks, readers get [`ErrorKind::Fault`].
-    pub fn register_file(&self, file: &File) -> Result<Region> {
-        let mapped = file.metadata().and_then(|metadata| {
-            let len = metadata.len() as usize;
-            Ok((Mapping::of_file(file.as_fd(), len, false)?, len))
-        });
-        let (mapping, len) = mapped.map_err(|error| Error::system("map the file", error))?;
-        self.insert(
-            Backing { base: mapping.base(), len, writable: false, fragile: true, share: Weak::new() },
-            Rights::Read,
-            mapping,
-        )
-    }
-
     /// Registers memory that the caller has. `owner` is dropped with the region's handle, after access has ended.
     /// Ranges may overlap. Memory that is not mapped is refused, and so is the right to write to read-only memory.
+    /// A pointer to GPU memory is recognised as one.
     ///
     /// # Safety
     /// The memory must stay mapped as it is until a call that revokes the region returns, so for ever if the handle is
@@ -175,7 +160,14 @@ impl Engine {
         rights: Rights,
         owner: impl Send + Sync + 'static,
     ) -> Result<Region> {
-        let writable = is_writable(base.addr(), len)?;
+        let writable = match is_writable(base.addr(), len) {
+            Ok(writable) => writable,
+            Err(error) => {
+                let gpu = crate::gpu::find(base.addr()).ok_or(error)?;
+                // SAFETY: the caller vouches for the same.
+                return unsafe { self.register_gpu(gpu, base, len, rights, owner) };
+            }
+        };
         if rights.allow(Rights::Write) && !writable {
             return Err(Error::new(ErrorKind::Denied, format!("the {len} bytes at {base:p} are read-only memory")));
         }
@@ -266,6 +258,7 @@ impl Engine {
             }
         }
         shared.crew.stop();
+        shared.copier.close(shared);
         shared.inbox.close();
     }
 }

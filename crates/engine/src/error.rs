@@ -41,7 +41,7 @@ pub enum ErrorKind {
     Cancelled,
     /// A transfer that this one was to follow has failed.
     EarlierFailed,
-    /// Registered memory could not be touched: it was unmapped, or its file shrank.
+    /// A region could not be touched: it was unmapped, its file ended or its disk is full, or its GPU failed.
     Fault,
     /// The engine has been closed.
     Closed,
@@ -73,6 +73,10 @@ impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl Into<Box<str>>) -> Self {
         Self { kind, effect: Effect::Untouched, message: message.into() }
+    }
+
+    pub(crate) fn with(self, effect: Effect) -> Self {
+        Self { effect, ..self }
     }
 
     pub(crate) fn closed() -> Self {
@@ -122,11 +126,14 @@ impl Error {
                 Self::new(ErrorKind::EarlierFailed, format!("an earlier transfer failed: {earlier}"))
             }
         };
-        Self { effect, ..error }
+        error.with(effect)
     }
 
     fn refused(peer: &str, status: Status, region: RegionId) -> Self {
-        let of_region = |kind, what| Self::new(kind, format!("region {region} of peer {peer:?} {what}"));
+        let of_region = |kind, what| match region {
+            0 => Self::new(kind, format!("a local region {what}")),
+            _ => Self::new(kind, format!("region {region} of peer {peer:?} {what}")),
+        };
         let of_peer = |kind, what: &str| Self::new(kind, format!("peer {peer:?} {what}"));
         match status {
             Status::UnknownRegion => of_region(ErrorKind::UnknownRegion, "is unknown there"),
@@ -134,10 +141,13 @@ impl Error {
             Status::Denied => of_region(ErrorKind::Denied, "does not grant the right to this access"),
             Status::OutOfBounds => of_region(ErrorKind::OutOfBounds, "ends before a range of this transfer does"),
             Status::Misaligned => of_region(ErrorKind::Invalid, "has no aligned word at this offset"),
-            Status::Fault if region == 0 => {
-                Self::new(ErrorKind::Fault, "local memory was unmapped, or its file shrank")
+            Status::Fault => of_region(ErrorKind::Fault, "was unmapped"),
+            Status::EndOfFile => {
+                of_region(ErrorKind::Fault, "was read past the end of its file, which may have shrunk")
             }
-            Status::Fault => of_region(ErrorKind::Fault, "was unmapped, or its file shrank"),
+            Status::NoSpace => of_region(ErrorKind::Fault, "could not be written: no space is left for its file"),
+            Status::Device => of_region(ErrorKind::Fault, "has a file or GPU that failed; its owner has logged why"),
+            Status::NotHostMemory => of_region(ErrorKind::Invalid, "is not host memory, which an atomic needs"),
             Status::QueueFull => {
                 let limit = format!("{MAX_QUEUED_NOTIFICATIONS} or {} MiB", MAX_QUEUED_NOTIFICATION_BYTES >> 20);
                 of_peer(ErrorKind::Limit, &format!("holds its limit of uncollected notifications, {limit}"))

@@ -147,7 +147,14 @@ impl Peer {
         let timeout = batch.and_then(|batch| batch.timeout).unwrap_or(self.timeout);
         let id = self.link.submit(&self.shared, job, timeout, &completion)?;
         let small = batch.is_none_or(|batch| batch.bytes() <= ALWAYS_COPIED);
-        Ok(Transfer { shared: Arc::clone(&self.shared), link: Arc::clone(&self.link), id, completion, small, value })
+        Ok(Transfer {
+            shared: Arc::clone(&self.shared),
+            link: Some(Arc::clone(&self.link)),
+            id,
+            completion,
+            small,
+            value,
+        })
     }
 }
 

@@ -9,8 +9,8 @@ use polyrail_proto::target::check_access;
 use polyrail_proto::wire::{AtomicOp, Descriptor, Status};
 
 use crate::error::unreadable;
-use crate::memory::copy::{Span, copy};
-use crate::memory::{Memory, Pin};
+use crate::memory::copy::Span;
+use crate::memory::{Medium, Memory, Move, Pin, carry};
 use crate::shared::Shared;
 use crate::sync::lock;
 use crate::{Atomic, Error, ErrorKind, Result, Rights, Word};
@@ -42,9 +42,17 @@ impl Region {
     }
 
     /// Its first byte. Memory that the engine allocated stays mapped until this handle is dropped, though not in a
-    /// forked child.
+    /// forked child. For GPU memory this is a device pointer, and for a file it is null.
     pub fn as_ptr(&self) -> *mut u8 {
-        std::ptr::with_exposed_provenance_mut(self.memory.backing.base)
+        match self.memory.backing.medium {
+            Medium::File(_) => std::ptr::null_mut(),
+            _ => std::ptr::with_exposed_provenance_mut(self.memory.backing.base),
+        }
+    }
+
+    /// The GPU that it is on, by CUDA's number.
+    pub fn gpu(&self) -> Option<u32> {
+        self.memory.backing.medium.gpu().map(|gpu| gpu.index)
     }
 
     /// The descriptor by which peers name it.
@@ -63,17 +71,29 @@ impl Region {
     /// Copies bytes out, from `offset` on.
     pub fn read_into(&self, offset: usize, out: &mut [u8]) -> Result<()> {
         let (address, _pin) = self.access(offset, out.len(), false)?;
-        // SAFETY: the range is in bounds and pinned, and `out` is ours alone.
-        unsafe { copy(Span::of_mut(out).address, address, out.len()) };
-        Ok(())
+        // SAFETY: the range is in bounds and pinned.
+        unsafe { self.load(address, out) }
+    }
+
+    /// # Safety
+    /// The range must be the region's, and valid during the call.
+    unsafe fn load(&self, from: usize, out: &mut [u8]) -> Result<()> {
+        let whole = Move { to: Span::of_mut(out).address, from, len: out.len() };
+        // SAFETY: the caller vouches for the source, and `out` is ours alone.
+        unsafe { carry(Medium::Host, self.memory.backing.medium, &[whole]) }.map_err(|error| self.failed("read", error))
+    }
+
+    fn failed(&self, doing: &str, error: std::io::Error) -> Error {
+        Error::new(ErrorKind::Fault, format!("cannot {doing} local region {}: {error}", self.memory.id))
     }
 
     /// Copies bytes in, from `offset` on.
     pub fn write_from(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         let (address, _pin) = self.access(offset, bytes.len(), true)?;
+        let whole = Move { to: address, from: Span::of(bytes).address, len: bytes.len() };
         // SAFETY: the range is in bounds, writable and pinned, and no reference covers a region.
-        unsafe { copy(address, Span::of(bytes).address, bytes.len()) };
-        Ok(())
+        unsafe { carry(self.memory.backing.medium, Medium::Host, &[whole]) }
+            .map_err(|error| self.failed("write", error))
     }
 
     /// Applies an atomic here, atomically against those of peers, and returns the word's earlier value.
@@ -82,6 +102,10 @@ impl Region {
         match self.memory.atomic(&op.at(self.memory.id, offset as u64), Rights::None) {
             Ok(old) => Ok(W::from_low_bits(old)),
             Err(Status::Stale) => Err(stale(&self.memory)),
+            Err(Status::NotHostMemory) => {
+                let message = format!("local region {} is not host memory, which an atomic needs", self.memory.id);
+                Err(Error::new(ErrorKind::Invalid, message))
+            }
             Err(_) => Err(misaligned(offset as u64, size_of::<W>(), self.memory.id)),
         }
     }
@@ -110,18 +134,13 @@ impl Region {
         self.shared.revoke(&self.memory);
         let mut bytes = vec![0; self.len()];
         // SAFETY: the memory was registered when this call began, so whoever keeps it alive does so until it returns.
-        unsafe { copy(Span::of_mut(&mut bytes[..]).address, address, self.len()) };
+        unsafe { self.load(address, &mut bytes) }?;
         Ok(bytes)
     }
 
     fn access(&self, offset: usize, len: usize, writes: bool) -> Result<(usize, Pin<'_>)> {
         self.shared.origin.check()?;
         let address = check_local(&self.memory, offset as u64, len as u64, writes)?;
-        if self.memory.backing.fragile {
-            let message =
-                format!("local region {} maps a file, which may shrink; read the file itself", self.memory.id);
-            return Err(Error::new(ErrorKind::Invalid, message));
-        }
         Ok((address as usize, self.memory.pin().ok_or_else(|| stale(&self.memory))?))
     }
 }
@@ -160,7 +179,8 @@ impl RemoteRegion {
         self.0.rights()
     }
 
-    /// Its base in its owner's address space, for programs that name remote memory by address.
+    /// Its base in its owner's address space, for programs that name remote memory by address. For a file it is
+    /// the offset at which the region begins.
     pub fn address(&self) -> u64 {
         self.0.address
     }
@@ -217,7 +237,7 @@ impl RemoteRegion {
 #[inline]
 pub(crate) fn check_local(memory: &Memory, offset: u64, len: u64, writes: bool) -> Result<u64> {
     if writes && !memory.backing.writable {
-        return Err(Error::new(ErrorKind::Denied, format!("local region {} is read-only memory", memory.id)));
+        return Err(Error::new(ErrorKind::Denied, format!("local region {} is read-only", memory.id)));
     }
     let address = memory.locate(offset, len, Rights::None);
     address

@@ -43,3 +43,19 @@ pub struct LaneReport {
     /// Live lanes lost.
     pub failures: u64,
 }
+
+/// How one GPU's memory travels over one rail.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct GpuPath {
+    /// The GPU, by CUDA's number.
+    pub gpu: u32,
+    /// The rail's kind.
+    pub transport: Transport,
+    /// The rail's name.
+    pub rail: String,
+    /// No other rail of its kind is nearer to the GPU.
+    pub nearest: bool,
+    /// The way that the bytes take, in words.
+    pub path: String,
+}

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use polyrail_proto::Time;
 use polyrail_proto::handshake::Identity;
 
+use crate::copier::Copier;
 use crate::fork::Origin;
 use crate::inbox::Inbox;
 use crate::lane::Guests;
@@ -32,6 +33,7 @@ pub(crate) struct Shared {
     pub guests: Guests,
     pub crew: Crew,
     pub attendant: Attendant,
+    pub copier: Copier,
     /// How many streams to one peer the threads could keep busy.
     pub streams: usize,
     pub idle_workers: AtomicUsize,
@@ -57,6 +59,7 @@ impl Shared {
             guests: Guests::default(),
             crew: Crew::new(threads.min(8) - 1),
             attendant: Attendant::default(),
+            copier: Copier::new(threads),
             streams: threads,
             idle_workers: AtomicUsize::new(0),
             closed: AtomicBool::new(false),
@@ -81,6 +84,8 @@ impl Shared {
     /// Ends all access to a region, by peers and by our own transfers.
     pub fn revoke(&self, memory: &Memory) {
         memory.revoke();
+        let copies = self.copier.stop_users_of(self, memory.id);
+        wait_until(|| copies.iter().all(|completion| completion.has_ended()));
         let links = self.links.all();
         let users: Vec<_> = links.iter().map(|link| link.cancel_users_of(self, memory.id)).collect();
         for (link, users) in links.iter().zip(users) {

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use polyrail_proto::initiator::{Output, TransferId};
+use polyrail_proto::initiator::{Cause, Output, TransferId};
 use polyrail_proto::{RegionId, Time};
 
 use crate::Result;
@@ -54,7 +54,8 @@ impl Completion {
 /// Dropping it lets the transfer run on. A clone names the same transfer.
 pub struct Transfer<T = ()> {
     pub(crate) shared: Arc<Shared>,
-    pub(crate) link: Arc<Link>,
+    /// `None` for a copy between our own regions.
+    pub(crate) link: Option<Arc<Link>>,
     pub(crate) id: TransferId,
     pub(crate) completion: Arc<Completion>,
     pub(crate) small: bool,
@@ -66,7 +67,7 @@ impl<T> Transfer<T> {
     pub fn test(&self) -> Option<Result<T>> {
         self.outcome().or_else(|| {
             let now = self.shared.now();
-            if !self.link.drive(&self.shared, now, self.id, self.small, false) {
+            if !self.drive(now, false) {
                 Spin::new(self.completion.submitted_at).turn(false, now);
             }
             self.outcome()
@@ -96,7 +97,7 @@ impl<T> Transfer<T> {
             if let Some(outcome) = self.outcome() {
                 return Some(outcome);
             }
-            let mut progress = self.link.drive(&self.shared, now, self.id, self.small, true);
+            let mut progress = self.drive(now, true);
             if self.completion.has_ended() || now >= give_up {
                 return self.outcome();
             }
@@ -112,7 +113,10 @@ impl<T> Transfer<T> {
     /// It succeeds if it was too far along to stop. Either way, its local memory is quiet afterwards.
     pub fn cancel(&self) -> Result<T> {
         self.outcome().unwrap_or_else(|| {
-            self.link.cancel(&self.shared, self.id);
+            match &self.link {
+                Some(link) => link.cancel(&self.shared, self.id),
+                None => self.shared.copier.stop(&self.shared, self.id, &Cause::Cancelled),
+            }
             self.wait()
         })
     }
@@ -121,6 +125,10 @@ impl<T> Transfer<T> {
     pub fn elapsed(&self) -> Duration {
         let until = self.completion.ended.get().map_or_else(|| self.shared.now(), |(_, at)| *at);
         until.saturating_sub(self.completion.submitted_at)
+    }
+
+    fn drive(&self, now: Time, staying: bool) -> bool {
+        self.link.as_ref().is_some_and(|link| link.drive(&self.shared, now, self.id, self.small, staying))
     }
 
     fn outcome(&self) -> Option<Result<T>> {
@@ -134,7 +142,7 @@ impl<T> Transfer<T> {
     fn outcome_or_wake(&self, waker: &Waker) -> Option<Result<T>> {
         self.outcome().or_else(|| {
             lock(&self.completion.wakers).add(waker);
-            self.link.release(&self.shared);
+            self.link.iter().for_each(|link| link.release(&self.shared));
             self.outcome()
         })
     }
@@ -150,14 +158,14 @@ impl<T> Future for Transfer<T> {
 
 impl<T> Clone for Transfer<T> {
     fn clone(&self) -> Self {
-        let (shared, link, completion) =
-            (Arc::clone(&self.shared), Arc::clone(&self.link), Arc::clone(&self.completion));
+        let (shared, link, completion) = (Arc::clone(&self.shared), self.link.clone(), Arc::clone(&self.completion));
         Self { shared, link, completion, ..*self }
     }
 }
 
 impl<T> fmt::Debug for Transfer<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Transfer").field("peer", &self.link.name).field("ended", &self.completion.has_ended()).finish()
+        let peer = self.link.as_ref().map_or(&self.shared.name, |link| &link.name);
+        f.debug_struct("Transfer").field("peer", peer).field("ended", &self.completion.has_ended()).finish()
     }
 }

@@ -15,6 +15,7 @@
 //! assert!(a.wire_bytes()[1] > 0);
 //! ```
 
+mod cuda;
 mod host;
 mod namespace;
 mod node;
@@ -24,6 +25,7 @@ mod seccomp;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
+pub use cuda::cuda_stand_in;
 pub use host::{Cut, Host, Lab, Layout, UNSHAPED};
 pub use node::{Node, Reply, alone, in_lab};
 pub use process::{Process, Usage};

@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use polyrail::{Engine, Region, Rights};
 use rustix::fs::{Mode, OFlags};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
 
 use super::manifest::{self, Entry, Extent, PERMISSION_BITS};
@@ -17,11 +18,11 @@ use super::{MANIFEST_LABEL, NONE_CHANGED};
 use crate::desk::{Desk, Service};
 use crate::{net, stop, text};
 
-/// A process may have only some 65,000 mappings, so files up to this size are copied into shared regions instead.
+/// A process may have only so many files open, so files up to this size are copied into shared regions instead.
 const MOST_PACKED_FILE_BYTES: u64 = 64 << 10;
 const PACK_BYTES: usize = 4 << 20;
-/// Left for threads, packs and lanes.
-const SPARE_MAPPINGS: usize = 4096;
+/// Left for lanes.
+const SPARE_DESCRIPTORS: usize = 256;
 
 /// Offer files and folders for `polyrail pull` to copy
 #[derive(clap::Args)]
@@ -59,9 +60,8 @@ pub struct Options {
 pub fn run(options: &Options) -> Result<()> {
     let engine = net::listen(&options.listen, options.no_token)?;
     let found = walk::walk(&options.paths)?;
-    let mapping_limit = fs::read_to_string("/proc/sys/vm/max_map_count").ok().and_then(|text| text.trim().parse().ok());
-    check_mappings(&found, mapping_limit.unwrap_or(usize::MAX))?;
-    // Closing the engine revokes the regions. Unmapping thousands of them one by one would only delay the exit.
+    check_descriptors(&found, raise_descriptor_limit())?;
+    // Closing the engine revokes the regions. Deregistering thousands of them one by one would only delay the exit.
     let mut shelf = ManuallyDrop::new(Shelf { engine: &engine, regions: Vec::new(), pack: None });
     let entries = found.iter().map(|found| shelf.entry(found)).collect::<Result<Vec<_>>>()?;
     let manifest = engine.register(manifest::encode(&entries)?, Rights::Read)?;
@@ -84,13 +84,20 @@ pub fn run(options: &Options) -> Result<()> {
     })
 }
 
-fn check_mappings(found: &[Found], limit: usize) -> Result<()> {
-    let is_mapped = |found: &&Found| found.metadata.is_file() && found.metadata.len() > MOST_PACKED_FILE_BYTES;
-    let mapped = found.iter().filter(is_mapped).count();
-    let (size, needed) = (text::size(MOST_PACKED_FILE_BYTES), mapped + SPARE_MAPPINGS);
+/// Lets the process open as many files as it may, and returns how many that is.
+fn raise_descriptor_limit() -> usize {
+    let most = getrlimit(Resource::Nofile).maximum;
+    _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+    getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize)
+}
+
+fn check_descriptors(found: &[Found], limit: usize) -> Result<()> {
+    let stays_open = |found: &&Found| found.metadata.is_file() && found.metadata.len() > MOST_PACKED_FILE_BYTES;
+    let open = found.iter().filter(stays_open).count();
+    let (size, needed) = (text::size(MOST_PACKED_FILE_BYTES), open + SPARE_DESCRIPTORS);
     ensure!(
         needed <= limit,
-        "each file over {size} takes a mapping, and there are {mapped}; serve fewer, or raise vm.max_map_count to {needed}"
+        "each file over {size} stays open, and there are {open}; serve fewer, or raise `ulimit -Hn` to {needed}"
     );
     Ok(())
 }
@@ -128,9 +135,9 @@ impl Shelf<'_> {
             0 => Ok(Extent::default()),
             len @ ..=MOST_PACKED_FILE_BYTES => self.pack(file, len as usize),
             len => {
-                let region = self.engine.register_file(&file)?;
+                let region = self.engine.register_file(&file, 0..len, Rights::Read)?;
                 // A file that has shrunk since the walk is refused later, as changed.
-                let extent = Extent { region: region.descriptor().id(), offset: 0, len: len.min(region.len() as u64) };
+                let extent = Extent { region: region.descriptor().id(), offset: 0, len };
                 self.regions.push(region);
                 Ok(extent)
             }
@@ -167,8 +174,8 @@ mod tests {
                 .unwrap();
         }
         let found = walk::walk(&[folder.path().into()]).unwrap();
-        check_mappings(&found, SPARE_MAPPINGS + 2).unwrap();
-        let refusal = check_mappings(&found, SPARE_MAPPINGS + 1).unwrap_err().to_string();
-        assert!(refusal.contains("there are 2") && refusal.contains("vm.max_map_count to 4098"), "{refusal}");
+        check_descriptors(&found, SPARE_DESCRIPTORS + 2).unwrap();
+        let refusal = check_descriptors(&found, SPARE_DESCRIPTORS + 1).unwrap_err().to_string();
+        assert!(refusal.contains("there are 2") && refusal.contains("`ulimit -Hn` to 258"), "{refusal}");
     }
 }

@@ -127,7 +127,7 @@ impl Inbound {
             RequestFrame::Read(extents) => {
                 self.payload.of_extents(table, extents, Rights::Read);
                 if self.payload.failure.is_none() {
-                    self.stage = Stage::Sending(id, tx.carriage(channel, &self.payload));
+                    self.stage = Stage::Sending(id, tx.carriage(channel, &mut self.payload));
                     ReplyFrame::encode_data(id, self.payload.total() as u64, &tx.loans, &mut tx.bytes);
                     return Ok(Some(0));
                 }

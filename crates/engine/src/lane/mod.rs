@@ -10,6 +10,7 @@ mod inbound;
 mod opening;
 mod outbound;
 mod payload;
+mod stage;
 mod stream;
 
 use std::io;

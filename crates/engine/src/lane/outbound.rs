@@ -43,9 +43,9 @@ impl Outbound {
         loop {
             if let Some((id, carriage)) = self.sending {
                 tx.send(channel, &mut self.source, carriage)?;
-                if self.source.failure.is_some() {
+                if let Some(failure) = self.source.failure {
                     // Padding would write bytes that the source never held.
-                    link.faulted(shared, lane, id);
+                    link.faulted(shared, lane, id, failure.status);
                     return Err(std::io::Error::other("a write's source could not be read").into());
                 } else if self.source.left() > 0 {
                     return Ok(false);
@@ -60,7 +60,7 @@ impl Outbound {
             tx.loans.clear();
             if let Op::Write(slice) = &request.op {
                 self.source.of_slice(&shared.table, slice);
-                self.sending = Some((request.id, tx.carriage(channel, &self.source)));
+                self.sending = Some((request.id, tx.carriage(channel, &mut self.source)));
             }
             RequestFrame::encode(&request, &tx.loans, &mut tx.bytes);
             if let Op::Read(slice) = request.op {

@@ -1,13 +1,16 @@
 //! The bytes of one slice, in this process's memory.
 
+use std::io;
 use std::sync::Arc;
 
 use polyrail_proto::RegionId;
 use polyrail_proto::slice::Slice;
 use polyrail_proto::wire::{Extent, Reply, Rights, Status};
 
+use super::stage::{Stage, Way};
+use crate::gpu::Gpu;
 use crate::memory::copy::Span;
-use crate::memory::{Memory, Table};
+use crate::memory::{Memory, Move, Table, status_of};
 
 /// A slice's spans, and how far they have been sent or filled. A lane reuses one for each direction.
 #[derive(Default)]
@@ -20,6 +23,7 @@ pub(crate) struct Payload {
     regions: Vec<(Arc<Memory>, usize)>,
     /// A peer asked for it, so each access must pin its regions. Our own transfers end before theirs are released.
     guarded: bool,
+    stage: Stage,
     /// Why its memory must not be touched. The rest of it is then padded or discarded, to keep the stream in step.
     pub failure: Option<Reply>,
 }
@@ -28,6 +32,7 @@ impl Payload {
     pub fn clear(&mut self) {
         self.spans.clear();
         self.regions.clear();
+        self.stage.clear();
         (self.next, self.total, self.left, self.guarded, self.failure) = (0, 0, 0, false, None);
     }
 
@@ -98,8 +103,58 @@ impl Payload {
         self.total / self.spans.len().max(1)
     }
 
-    pub fn is_fragile(&self) -> bool {
-        self.regions.iter().any(|(memory, _)| memory.backing.fragile)
+    /// If not, it must be staged before its spans are touched.
+    pub fn is_in_host_memory(&self) -> bool {
+        self.regions.iter().all(|(memory, _)| memory.backing.medium.is_host())
+    }
+
+    /// Loads its files' and GPUs' bytes into host memory.
+    pub fn stage_to_send(&mut self) {
+        self.stage(Way::Out);
+        self.carry();
+    }
+
+    /// Makes room in host memory for its files' and GPUs' bytes, if it has any. Finishing stores them.
+    pub fn stage_to_receive(&mut self) {
+        if self.stage.way.is_none() && self.failure.is_none() && !self.is_in_host_memory() {
+            self.stage(Way::In);
+        }
+    }
+
+    fn stage(&mut self, way: Way) {
+        if let Err(error) = self.stage.replace(way, &self.regions, &mut self.spans) {
+            self.fail_in_medium(self.regions[0].0.id, &error);
+        }
+    }
+
+    fn carry(&mut self) {
+        // SAFETY: `pinned` keeps the regions registered.
+        if let Some(Err((region, error))) = self.pinned(|this| unsafe { this.stage.carry() }) {
+            self.fail_in_medium(region, &error);
+        }
+    }
+
+    /// Fills it straight from a peer's GPU memory, if it is all on one GPU and `locate` has an address there for each
+    /// span. Returns whether it did, or failed trying.
+    pub fn fill_from_gpu(&mut self, locate: impl FnOnce(&'static Gpu, &[Span]) -> Option<Vec<usize>>) -> bool {
+        let Some((first, _)) = self.regions.first().filter(|_| self.failure.is_none()) else { return false };
+        let (medium, region) = (first.backing.medium, first.id);
+        let is_one_medium = |_: &&Gpu| self.regions.iter().all(|(memory, _)| memory.backing.medium == medium);
+        let Some(gpu) = medium.gpu().filter(is_one_medium) else { return false };
+        let Some(sources) = locate(gpu, &self.spans) else { return false };
+        let moves = self.spans.iter().zip(sources).map(|(span, from)| Move { to: span.address, from, len: span.len });
+        let moves: Vec<_> = moves.filter(|it| it.len > 0).collect();
+        // SAFETY: `pinned` keeps the destinations registered, and the channel keeps the sources mapped.
+        if let Some(Err(error)) = self.pinned(|_| unsafe { gpu.copy(&moves) }) {
+            self.fail_in_medium(region, &error);
+        }
+        true
+    }
+
+    fn fail_in_medium(&mut self, region: RegionId, error: &io::Error) {
+        log::warn!("a transfer failed on region {region}: {error}");
+        let refusal = Reply::refusal(status_of(error), if self.guarded { region } else { 0 });
+        self.failure = Some(Reply { touched: true, ..refusal });
     }
 
     /// Its spans, grouped by region. Only meaningful before any has been used.
@@ -110,6 +165,10 @@ impl Payload {
 
     /// Calls `touch` with the spans that are left, while they cannot be revoked. `None` if they must not be touched.
     pub fn access<R>(&mut self, touch: impl FnOnce(&[Span]) -> R) -> Option<R> {
+        self.pinned(|this| touch(&this.spans[this.next..]))
+    }
+
+    fn pinned<R>(&mut self, touch: impl FnOnce(&Self) -> R) -> Option<R> {
         if self.failure.is_some() {
             return None;
         }
@@ -117,7 +176,7 @@ impl Payload {
         let mut pins = guarded.map(|(memory, _)| memory.pin().ok_or(memory.id));
         // The first is apart so that the usual single region costs no allocation.
         let pinned = pins.next().transpose().and_then(|first| Ok((first, pins.collect::<Result<Vec<_>, _>>()?)));
-        let touched = pinned.map(|_pins| touch(&self.spans[self.next..]));
+        let touched = pinned.map(|_pins| touch(self));
         touched.inspect_err(|region| self.fail(Status::Stale, *region)).ok()
     }
 
@@ -142,6 +201,9 @@ impl Payload {
 
     /// Ends it, and says how it went.
     pub fn finish(&mut self) -> Reply {
+        if self.stage.way == Some(Way::In) {
+            self.carry();
+        }
         let reply = self.failure.unwrap_or_default();
         self.clear();
         reply

@@ -38,13 +38,18 @@ pub(super) struct Sender {
 
 impl Sender {
     /// Chooses how a payload will travel, and leaves its loans in `loans`.
-    pub fn carriage(&mut self, channel: &mut dyn Channel, payload: &Payload) -> Carriage {
+    pub fn carriage(&mut self, channel: &mut dyn Channel, payload: &mut Payload) -> Carriage {
         self.loans.clear();
-        if payload.total() as u64 > ALWAYS_COPIED {
-            channel.carriage(payload, &mut self.loans)
-        } else {
-            Carriage::Copied
+        let is_large = payload.total() as u64 > ALWAYS_COPIED;
+        if payload.is_in_host_memory() {
+            return if is_large { channel.carriage(payload, &mut self.loans) } else { Carriage::Copied };
         }
+        if is_large && channel.lend_from_gpu(payload, &mut self.loans) {
+            return Carriage::Lent;
+        }
+        // The stage is used again for the next slice, so nothing may read it late.
+        payload.stage_to_send();
+        Carriage::Copied
     }
 
     /// Whether another frame may be appended, after sending some if need be.
@@ -57,7 +62,7 @@ impl Sender {
         self.blocked = false;
         while !self.bytes.is_empty() && !self.blocked {
             // SAFETY: there are no spans.
-            let taken = unsafe { channel.send(&self.bytes[self.sent..], &[], Carriage::Copied, false) }?;
+            let taken = unsafe { channel.send(&self.bytes[self.sent..], &[], Carriage::Copied) }?;
             self.taken(taken);
         }
         self.blocked = self.blocked || !channel.flush()?;
@@ -77,16 +82,15 @@ impl Sender {
 
     /// Sends a payload behind the frames so far, until all of it has been taken, it has failed, or there is no room.
     pub fn send(&mut self, channel: &mut dyn Channel, payload: &mut Payload, carriage: Carriage) -> io::Result<()> {
-        let fragile = payload.is_fragile();
         if carriage == Carriage::Lent {
             payload.advance(payload.left());
-        } else if !fragile && (payload.total() <= GATHERED || payload.mean_span() < TINY_SPAN) {
+        } else if payload.total() <= GATHERED || payload.mean_span() < TINY_SPAN {
             self.gather(payload);
         }
         self.blocked = false;
         while payload.left() > 0 && !self.blocked {
             // SAFETY: `access` gives spans of registered memory that stays so during the call.
-            let send = |spans: &[Span]| unsafe { channel.send(&self.bytes[self.sent..], spans, carriage, fragile) };
+            let send = |spans: &[Span]| unsafe { channel.send(&self.bytes[self.sent..], spans, carriage) };
             match payload.access(send) {
                 None => break,
                 Some(Err(error)) if is_fault(&error) => payload.fault(),
@@ -190,6 +194,7 @@ impl Receiver {
 
     /// Stores a payload as far as it has come, or discards it if it has failed. Returns whether it is complete.
     pub fn receive(&mut self, channel: &mut dyn Channel, payload: &mut Payload) -> io::Result<bool> {
+        payload.stage_to_receive();
         self.after_bulk = payload.total() > READ_AHEAD && payload.mean_span() >= TINY_SPAN;
         loop {
             self.scatter(payload);
@@ -240,6 +245,10 @@ pub(super) fn pull(channel: &mut dyn Channel, loans: &[Loan], payload: &mut Payl
     if payload.failure.is_none() && loans.len() != payload.span_count() {
         return Err(io::Error::new(io::ErrorKind::InvalidData, "the peer's loans do not match the slice"));
     }
+    if payload.fill_from_gpu(|gpu, spans| channel.locate_for_gpu(gpu, loans, spans)) {
+        return Ok(payload.finish());
+    }
+    payload.stage_to_receive();
     // SAFETY: `access` gives spans of writable, registered memory that stays so during the call.
     if payload.access(|spans| unsafe { channel.pull(loans, spans, crew) }).transpose()? == Some(false) {
         payload.failure = Some(Reply { touched: true, ..Reply::refusal(Status::Interrupted, 0) });

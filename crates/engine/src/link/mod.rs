@@ -15,7 +15,7 @@ use polyrail_proto::initiator::{Action, Cause, Initiator, Job, Request, Transfer
 use polyrail_proto::limits::{MAX_ACTIVE_TRANSFERS, MAX_RAILS};
 use polyrail_proto::pairing::{Failure, Route};
 use polyrail_proto::slice::ALWAYS_COPIED;
-use polyrail_proto::wire::{Card, RailInfo, Reply, WireError};
+use polyrail_proto::wire::{Card, RailInfo, Reply, Status, WireError};
 use polyrail_proto::{LaneId, RegionId, Time};
 pub(crate) use registry::Links;
 
@@ -265,8 +265,8 @@ impl Link {
         })
     }
 
-    pub fn faulted(&self, shared: &Shared, lane: LaneId, request: u64) {
-        self.report(shared, |state, now| state.initiator.faulted(now, lane, request));
+    pub fn faulted(&self, shared: &Shared, lane: LaneId, request: u64, status: Status) {
+        self.report(shared, |state, now| state.initiator.faulted(now, lane, request, status));
     }
 
     pub fn closed(&self, shared: &Shared, lane: LaneId, failure: Failure) {

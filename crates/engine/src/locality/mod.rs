@@ -19,6 +19,10 @@ impl Sysfs<'_> {
         Self(Path::new("/sys"))
     }
 
+    pub fn pci_device(&self, address: &str) -> Place {
+        of_device(&self.0.join("bus/pci/devices").join(address)).unwrap_or_default()
+    }
+
     /// The place of an interface (`eth0`) or of a fabric's device (`efa/rdmap79s0`, `ib/mlx5_0:2`).
     pub fn rail(&self, name: &str) -> Place {
         let port = name.rsplit_once('/').map_or(name, |(_, port)| port);

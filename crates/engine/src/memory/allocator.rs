@@ -6,7 +6,7 @@ use std::{fmt, io};
 
 use rustix::fs::SealFlags;
 
-use super::{Backing, Mapping, sealed_memfd};
+use super::{Backing, Mapping, Medium, sealed_memfd};
 use crate::SharedMemory;
 use crate::fork::Unshared;
 
@@ -45,7 +45,7 @@ impl Allocator {
         let file =
             file.filter(|file| len >= WORTH_SHARING && rustix::fs::fcntl_add_seals(file, seal).is_ok()).map(Arc::new);
         let share = file.as_ref().map(Arc::downgrade).unwrap_or_default();
-        Ok((Backing { base: mapping.base(), len, writable: true, fragile: false, share }, (mapping, file)))
+        Ok((Backing { share, ..Backing::new(Medium::Host, mapping.base(), len) }, (mapping, file)))
     }
 
     /// The same, neither faulted in nor sealed against other writable mappings.

@@ -2,7 +2,9 @@
 
 mod allocator;
 pub(crate) mod copy;
+pub(crate) mod file;
 mod mapping;
+mod medium;
 mod protection;
 mod table;
 
@@ -14,6 +16,7 @@ use std::sync::{Mutex, Weak};
 pub use allocator::Allocator;
 pub(crate) use allocator::Mappable;
 pub(crate) use mapping::{Mapping, sealed_memfd};
+pub(crate) use medium::{Medium, Move, Room, carry, status_of};
 use polyrail_proto::RegionId;
 use polyrail_proto::target::check_access;
 use polyrail_proto::wire::{AtomicOp, Descriptor, Place, Rights, Status};
@@ -21,6 +24,7 @@ pub(crate) use protection::is_writable;
 pub(crate) use table::Table;
 
 use crate::fork::Unshared;
+use crate::gpu::Export;
 use crate::sync::{lock, wait_until};
 
 const REVOKED: u64 = 1 << 63;
@@ -28,12 +32,13 @@ const REVOKED: u64 = 1 << 63;
 /// Where a region's bytes are, and what may be done to them.
 #[derive(Debug)]
 pub(crate) struct Backing {
-    /// An address whose provenance has been exposed.
+    pub medium: Medium,
+    /// An address in that medium. The provenance of a host address has been exposed.
     pub base: usize,
     pub len: usize,
     pub writable: bool,
-    /// A load from it may raise a signal, as from a file that has shrunk. Only system calls may touch it.
-    pub fragile: bool,
+    /// What peers on this host can map GPU memory by.
+    pub export: Option<Box<Export>>,
     /// A descriptor through which peers on this host can map it, read-only. The region's handle owns it, so that a
     /// batch which outlives the region does not keep its pages.
     pub share: Weak<Unshared<OwnedFd>>,
@@ -41,7 +46,20 @@ pub(crate) struct Backing {
 
 impl Backing {
     pub fn plain(base: *mut u8, len: usize) -> Self {
-        Self { base: base.expose_provenance(), len, writable: true, fragile: false, share: Weak::new() }
+        Self::new(Medium::Host, base.expose_provenance(), len)
+    }
+
+    pub fn new(medium: Medium, base: usize, len: usize) -> Self {
+        let export = medium.gpu().and_then(|gpu| Export::new(gpu, base, len)).map(Box::new);
+        Self { medium, base, len, writable: true, export, share: Weak::new() }
+    }
+
+    fn place(&self) -> Place {
+        match self.medium {
+            Medium::Host => crate::locality::of_memory(self.base, self.len),
+            Medium::File(_) => Place::default(),
+            Medium::Gpu(gpu) => gpu.place,
+        }
     }
 }
 
@@ -94,6 +112,9 @@ impl Memory {
     /// Applies an atomic on behalf of someone who needs `wanted`, and returns the earlier value.
     pub fn atomic(&self, op: &AtomicOp, wanted: Rights) -> Result<u64, Status> {
         let address = self.locate(op.offset, op.width.into(), wanted)?;
+        if !self.backing.medium.is_host() {
+            return Err(Status::NotHostMemory);
+        }
         if !address.is_multiple_of(op.width.into()) {
             return Err(Status::Misaligned);
         }

@@ -22,7 +22,11 @@ pub(crate) fn is_writable(base: usize, len: usize) -> Result<bool> {
             (checked, writable) = (stop, writable && permissions.starts_with(b"rw"));
         }
     }
-    if checked >= end { Ok(writable) } else { Err(refuse(format!("{checked:#x} is not mapped, readable host memory"))) }
+    if checked >= end {
+        Ok(writable)
+    } else {
+        Err(refuse(format!("{checked:#x} is not mapped, readable host memory, and no loaded CUDA driver knows it")))
+    }
 }
 
 fn parse(line: &[u8]) -> Option<(usize, usize, &[u8])> {

@@ -21,7 +21,7 @@ impl Table {
     pub fn insert(&self, incarnation: u64, backing: Backing, rights: Rights) -> Arc<Memory> {
         let id = self.last_id.fetch_add(1, SeqCst) + 1;
         let (label, gate) = (Mutex::default(), AtomicU64::new(0));
-        let place = crate::locality::of_memory(backing.base, backing.len);
+        let place = backing.place();
         let memory = Arc::new(Memory { id, incarnation, rights, backing, place, label, gate });
         write(&self.regions).insert(id, Arc::clone(&memory));
         memory

@@ -15,6 +15,7 @@ use polyrail_proto::wire::{Card, Loan, RailInfo};
 pub(crate) use roster::Roster;
 
 use crate::fork::Unshared;
+use crate::gpu::Gpu;
 use crate::lane::Payload;
 use crate::memory::copy::Span;
 use crate::progress::Crew;
@@ -88,14 +89,24 @@ pub(crate) trait Channel: Send {
     /// Whether the far end has taken the connection.
     fn is_connected(&self) -> bool;
 
-    /// Chooses how to carry a large payload, and fills in `loans` if it is lent.
+    /// Chooses how to carry a large payload in host memory, and fills in `loans` if it is lent.
     fn carriage(&mut self, payload: &Payload, loans: &mut Vec<Loan>) -> Carriage;
+
+    /// Lends a large payload that is not in host memory, if it can. Otherwise that is staged and copied.
+    fn lend_from_gpu(&mut self, _payload: &Payload, _loans: &mut Vec<Loan>) -> bool {
+        false
+    }
+
+    /// Where one of our GPUs can copy each span's loan from, until the channel is next called.
+    fn locate_for_gpu(&mut self, _gpu: &'static Gpu, _loans: &[Loan], _spans: &[Span]) -> Option<Vec<usize>> {
+        None
+    }
 
     /// Takes a prefix of `head` and then `spans`, and returns its length. `head` is always copied.
     ///
     /// # Safety
-    /// The spans must be readable during the call, or else be `fragile`.
-    unsafe fn send(&mut self, head: &[u8], spans: &[Span], carriage: Carriage, fragile: bool) -> io::Result<usize>;
+    /// The spans must be readable during the call.
+    unsafe fn send(&mut self, head: &[u8], spans: &[Span], carriage: Carriage) -> io::Result<usize>;
 
     /// Passes on what `send` took and still holds. Returns whether nothing is left.
     fn flush(&mut self) -> io::Result<bool> {

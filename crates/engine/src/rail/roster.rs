@@ -137,6 +137,10 @@ impl Roster {
         lock(&self.current).reports.clone()
     }
 
+    pub fn usable(&self) -> Vec<RailInfo> {
+        lock(&self.current).usable.clone()
+    }
+
     pub fn kind(&self, transport: Transport) -> Option<&Arc<dyn Rail>> {
         self.kinds.iter().find(|kind| kind.transport() == transport)
     }

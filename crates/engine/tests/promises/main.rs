@@ -5,4 +5,5 @@
 mod conformance;
 mod embedding;
 mod faults;
+mod media;
 mod support;

@@ -193,10 +193,10 @@ impl<T> Initiator<T> {
     }
 
     /// The local memory of request `id` could not be read, so its transfer fails. Close the lane next.
-    pub fn faulted(&mut self, now: Time, lane: LaneId, id: u64) {
+    pub fn faulted(&mut self, now: Time, lane: LaneId, id: u64, status: Status) {
         let flight = self.lane_mut(lane).and_then(|lane| lane.flights.iter().find(|flight| flight.id == id));
         if let Some((transfer, _)) = flight.and_then(|flight| flight.transfer) {
-            self.update(now, transfer, |transfer| transfer.fail(Cause::Refused(Status::Fault, 0)));
+            self.update(now, transfer, |transfer| transfer.fail(Cause::Refused(status, 0)));
         }
     }
 

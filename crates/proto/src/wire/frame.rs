@@ -147,12 +147,20 @@ pub enum Status {
     Misaligned = 6,
     /// The target holds all the notifications that it may.
     QueueFull = 7,
-    /// Registered memory could not be touched: it was unmapped, or its file shrank.
+    /// Registered memory could not be touched, since it was unmapped.
     Fault = 8,
     /// It was chained to a request that failed.
     Skipped = 9,
     /// Its lane closed while it was being applied, or its loans could not be pulled. It is to be sent again.
     Interrupted = 10,
+    /// A read reaches past the end of a region's file.
+    EndOfFile = 11,
+    /// A region's file could not grow.
+    NoSpace = 12,
+    /// A region's file or GPU failed in another way.
+    Device = 13,
+    /// An atomic's word is in a file or on a GPU.
+    NotHostMemory = 14,
 }
 
 impl Status {
@@ -170,6 +178,10 @@ impl Status {
             Fault,
             Skipped,
             Interrupted,
+            EndOfFile,
+            NoSpace,
+            Device,
+            NotHostMemory,
         ];
         all.get(code as usize).copied().unwrap_or(Unsupported)
     }

@@ -54,7 +54,19 @@ fn op() -> impl Strategy<Value = Op> {
 
 pub fn reply() -> impl Strategy<Value = Reply> {
     use Status::*;
-    let refusals = [UnknownRegion, Stale, Denied, OutOfBounds, Misaligned, QueueFull, Fault];
+    let refusals = [
+        UnknownRegion,
+        Stale,
+        Denied,
+        OutOfBounds,
+        Misaligned,
+        QueueFull,
+        Fault,
+        EndOfFile,
+        NoSpace,
+        Device,
+        NotHostMemory,
+    ];
     let status = select([&[Ok, Unsupported, Skipped, Interrupted][..], &refusals].concat());
     (status, any::<(u64, bool, bool)>()).prop_map(|(status, (value, unconfirmed, touched))| Reply {
         status,

@@ -188,7 +188,7 @@ impl World {
     fn fail_to_send(&mut self, link: Link, request: u64) {
         let Outbound { peer, lane, .. } = self.engine.lanes[link];
         (self.engine.lanes[link].cannot_send, self.checker.excuses.bad_source) = (true, true);
-        self.engine.peers[peer].initiator.faulted(self.now, lane, request);
+        self.engine.peers[peer].initiator.faulted(self.now, lane, request, polyrail_proto::wire::Status::Fault);
         self.start_closing(link, Failure::new(FailureKind::Retired, "a source could not be read"));
         self.advance(peer);
     }

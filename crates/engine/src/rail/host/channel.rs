@@ -9,9 +9,11 @@ use std::sync::{Arc, Weak};
 use polyrail_proto::RegionId;
 use polyrail_proto::wire::{Loan, Rights};
 
-use super::messages::{self, FORGET, Message, RINGS, SHARE, WAKE};
+use super::gpu::GpuRegions;
+use super::messages::{self, FORGET, Message, RINGS, SHARE, SHARE_GPU, WAKE};
 use super::pull::{Pull, read_process};
 use super::ring::Rings;
+use crate::gpu::Gpu;
 use crate::lane::Payload;
 use crate::memory::copy::Span;
 use crate::memory::{Mapping, Memory};
@@ -37,6 +39,7 @@ pub(super) struct HostChannel {
     shared: BTreeMap<RegionId, Weak<Memory>>,
     /// The peer's regions that we have mapped, with their sizes.
     mapped: BTreeMap<RegionId, (Mapping, usize)>,
+    on_gpus: GpuRegions,
     failures_seen: u64,
     ring_only: u32,
     pull: Pull,
@@ -67,6 +70,7 @@ impl HostChannel {
             reads_process: None,
             shared: BTreeMap::new(),
             mapped: BTreeMap::new(),
+            on_gpus: GpuRegions::default(),
             failures_seen: 0,
             ring_only: 0,
             pull: Pull::default(),
@@ -82,7 +86,7 @@ impl HostChannel {
     }
 
     fn read_messages(&mut self) -> io::Result<()> {
-        while let Some(Message { kind, region, file }) = messages::receive(&self.socket)? {
+        while let Some(Message { kind, region, file, export }) = messages::receive(&self.socket)? {
             match (kind, file) {
                 (RINGS, Some(file)) if self.rings.is_none() => self.rings = Some(Rings::accept(&file)?),
                 (RINGS, _) => return Err(io::Error::other("the shared ring did not arrive")),
@@ -90,7 +94,11 @@ impl HostChannel {
                 (SHARE, Some(file)) if self.mapped.len() < MOST_MAPPINGS => {
                     self.mapped.extend(Mapping::of_peer(&file, false).map(|mapping| (region, mapping)));
                 }
-                (FORGET, _) => _ = self.mapped.remove(&region),
+                (SHARE_GPU, _) if self.on_gpus.len() < MOST_MAPPINGS => self.on_gpus.offer(region, export),
+                (FORGET, _) => {
+                    self.mapped.remove(&region);
+                    self.on_gpus.forget(region);
+                }
                 _ => {}
             }
         }
@@ -121,10 +129,19 @@ impl HostChannel {
         // A mapping shows the whole region, so another user gets one only of what it may read anyway.
         let allowed = self.same_user || memory.rights.allow(Rights::Read);
         let Some(file) = memory.backing.share.upgrade().filter(|_| allowed) else { return false };
+        self.share_once(memory, |socket| messages::send(socket, SHARE, memory.id, Some(file.as_fd())))
+    }
+
+    /// The same for GPU memory. That mapping is writable, and CUDA gives none within one process.
+    fn share_gpu(&mut self, memory: &Arc<Memory>) -> bool {
+        let allowed = self.same_user && self.process as u32 != std::process::id();
+        let Some(export) = memory.backing.export.as_deref().filter(|_| allowed) else { return false };
+        self.share_once(memory, |socket| messages::send_export(socket, memory.id, export))
+    }
+
+    fn share_once(&mut self, memory: &Arc<Memory>, send: impl FnOnce(&Socket) -> io::Result<()>) -> bool {
         if !self.shared.contains_key(&memory.id) {
-            if self.shared.len() >= MOST_MAPPINGS
-                || messages::send(&self.socket, SHARE, memory.id, Some(file.as_fd())).is_err()
-            {
+            if self.shared.len() >= MOST_MAPPINGS || send(&self.socket).is_err() {
                 return false;
             }
             self.shared.insert(memory.id, Arc::downgrade(memory));
@@ -132,11 +149,39 @@ impl HostChannel {
         true
     }
 
+    /// Whether the next slice may be lent, which it may not for a while after the peer has failed to pull one.
+    fn may_lend(&mut self) -> bool {
+        let Some(rings) = &self.rings else { return false };
+        let failures = rings.theirs().failures.load(Relaxed);
+        if std::mem::replace(&mut self.failures_seen, failures) != failures {
+            self.ring_only = RING_AFTER_FAILURE;
+        }
+        self.ring_only.checked_sub(1).map(|left| self.ring_only = left).is_none()
+    }
+
+    /// Takes in the messages that share these loans' regions, which the ring may have overtaken.
+    fn await_shares(&mut self, loans: &[Loan]) {
+        let is_new = |region| region != 0 && !self.mapped.contains_key(&region) && !self.on_gpus.has(region);
+        if self.ended.is_none() && loans.iter().any(|loan| is_new(loan.mapping.get())) {
+            self.ended = self.read_messages().err();
+        }
+    }
+
     /// Where a loan's bytes are in our mapping of the peer's region.
     fn locate(&self, loan: &Loan, len: usize) -> Option<usize> {
         let (mapping, size) = self.mapped.get(&loan.mapping.get())?;
         let offset = loan.offset.get() as usize;
         (offset.checked_add(len)? <= *size).then(|| mapping.base() + offset)
+    }
+}
+
+/// Names each span by its place in a region that the peer has `mapped`, or else by its address.
+fn lend(payload: &Payload, mapped: bool, loans: &mut Vec<Loan>) {
+    for (memory, spans) in payload.by_region() {
+        let (mapping, base) = if mapped { (memory.id, memory.backing.base) } else { (0, 0) };
+        loans.extend(
+            spans.iter().map(|span| Loan { mapping: mapping.into(), offset: ((span.address - base) as u64).into() }),
+        );
     }
 }
 
@@ -155,37 +200,38 @@ impl Channel for HostChannel {
     }
 
     fn carriage(&mut self, payload: &Payload, loans: &mut Vec<Loan>) -> Carriage {
-        let Some(theirs) = self.rings.as_ref().map(Rings::theirs) else { return Carriage::Copied };
-        let (failures, reads_process) = (theirs.failures.load(Relaxed), theirs.reads_process.load(Relaxed) != 0);
-        if std::mem::replace(&mut self.failures_seen, failures) != failures {
-            self.ring_only = RING_AFTER_FAILURE;
-        }
-        if self.ring_only > 0 {
-            self.ring_only -= 1;
+        if !self.may_lend() {
             return Carriage::Copied;
         }
+        let reads_process = self.rings.as_ref().is_some_and(|rings| rings.theirs().reads_process.load(Relaxed) != 0);
         let mapped = payload.by_region().all(|(memory, _)| self.share(memory));
         if !mapped && (!reads_process || payload.mean_span() < WORTH_READING) {
             return Carriage::Copied;
         }
-        for (memory, spans) in payload.by_region() {
-            let (mapping, base) = if mapped { (memory.id, memory.backing.base) } else { (0, 0) };
-            loans.extend(
-                spans
-                    .iter()
-                    .map(|span| Loan { mapping: mapping.into(), offset: ((span.address - base) as u64).into() }),
-            );
-        }
+        lend(payload, mapped, loans);
         Carriage::Lent
     }
 
-    unsafe fn send(&mut self, head: &[u8], spans: &[Span], _carriage: Carriage, fragile: bool) -> io::Result<usize> {
+    fn lend_from_gpu(&mut self, payload: &Payload, loans: &mut Vec<Loan>) -> bool {
+        let lent = self.may_lend() && payload.by_region().all(|(memory, _)| self.share_gpu(memory));
+        if lent {
+            lend(payload, true, loans);
+        }
+        lent
+    }
+
+    fn locate_for_gpu(&mut self, gpu: &'static Gpu, loans: &[Loan], spans: &[Span]) -> Option<Vec<usize>> {
+        self.await_shares(loans);
+        loans.iter().zip(spans).map(|(loan, span)| self.on_gpus.locate(gpu, loan, span.len)).collect()
+    }
+
+    unsafe fn send(&mut self, head: &[u8], spans: &[Span], _carriage: Carriage) -> io::Result<usize> {
         if let Some(error) = &self.ended {
             return Err(io::Error::new(error.kind(), error.to_string()));
         }
         let Some(rings) = &mut self.rings else { return Ok(0) };
         // SAFETY: `head` is a live slice, and the caller vouches for the rest.
-        unsafe { rings.write([Span::of(head)].into_iter().chain(spans.iter().copied()), fragile, waker(&self.socket)) }
+        unsafe { rings.write([Span::of(head)].into_iter().chain(spans.iter().copied()), waker(&self.socket)) }
     }
 
     unsafe fn receive(&mut self, spans: &[Span], spare: Span) -> io::Result<usize> {
@@ -205,9 +251,7 @@ impl Channel for HostChannel {
 
     unsafe fn pull(&mut self, loans: &[Loan], spans: &[Span], crew: &Crew) -> io::Result<bool> {
         let mapped = loans.iter().any(|loan| loan.mapping != 0);
-        if self.ended.is_none() && loans.iter().any(|loan| mapped && !self.mapped.contains_key(&loan.mapping.get())) {
-            self.ended = self.read_messages().err();
-        }
+        self.await_shares(loans);
         self.pull.clear();
         let located = loans.iter().zip(spans).all(|(loan, span)| {
             let from = if mapped { self.locate(loan, span.len) } else { Some(loan.offset.get() as usize) };

@@ -6,6 +6,7 @@
 //! exists only in one network namespace and leaves no file behind.
 
 mod channel;
+mod gpu;
 mod messages;
 mod pull;
 mod ring;

@@ -1,7 +1,7 @@
 //! A pair of byte rings in memory that two processes share. Neither trusts the numbers that the other writes there.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 
@@ -129,14 +129,9 @@ impl Rings {
     /// Copies in as much as there is room for, and returns how much.
     ///
     /// # Safety
-    /// The spans must be readable, or else `fragile`.
-    pub unsafe fn write(
-        &mut self,
-        spans: impl Iterator<Item = Span>,
-        fragile: bool,
-        wake: impl Fn(),
-    ) -> io::Result<usize> {
-        let (start, mut published, mut fault) = (self.produced, self.produced, None);
+    /// The spans must be readable.
+    pub unsafe fn write(&mut self, spans: impl Iterator<Item = Span>, wake: impl Fn()) -> io::Result<usize> {
+        let (start, mut published) = (self.produced, self.produced);
         'spans: for mut span in spans {
             while span.len > 0 {
                 let wanted = span.len.min(STEP);
@@ -145,13 +140,9 @@ impl Rings {
                 let from = span.split_front(to.len);
                 if to.len == 0 {
                     break 'spans;
-                } else if !fragile {
-                    // SAFETY: the caller vouches for `from`, and `to` is a free part of our ring.
-                    unsafe { copy(to.address, from.address, to.len) };
-                } else if let Err(error) = copy_in_kernel(to, from) {
-                    fault = Some(error);
-                    break 'spans;
                 }
+                // SAFETY: the caller vouches for `from`, and `to` is a free part of our ring.
+                unsafe { copy(to.address, from.address, to.len) };
                 self.produced += to.len as u64;
                 if self.produced - published >= STEP as u64 {
                     self.publish(&self.side(self.me).produced.0, self.produced, FOR_BYTES, &wake);
@@ -162,7 +153,7 @@ impl Rings {
         if self.produced != published {
             self.publish(&self.side(self.me).produced.0, self.produced, FOR_BYTES, &wake);
         }
-        fault.filter(|_| self.produced == start).map_or(Ok((self.produced - start) as usize), Err)
+        Ok((self.produced - start) as usize)
     }
 
     /// Copies out as much as is there, and returns how much.
@@ -212,19 +203,4 @@ impl Rings {
             self.produced_at_trim = self.produced;
         }
     }
-}
-
-/// Copies through a pipe, so that a page which is gone gives an error and not a signal.
-fn copy_in_kernel(to: Span, from: Span) -> io::Result<()> {
-    let (read, write) = rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC | rustix::pipe::PipeFlags::NONBLOCK)?;
-    let mut done = 0;
-    while done < to.len {
-        // SAFETY: the kernel checks `from`, and `to` is a free part of our ring.
-        let moved = unsafe {
-            let taken = libc::write(write.as_raw_fd(), from.pointer().wrapping_add(done).cast(), to.len - done);
-            if taken > 0 { libc::read(read.as_raw_fd(), to.pointer().add(done).cast(), taken as usize) } else { -1 }
-        };
-        done += usize::try_from(moved).map_err(|_| io::Error::last_os_error())?;
-    }
-    Ok(())
 }

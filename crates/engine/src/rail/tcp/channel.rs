@@ -73,7 +73,7 @@ impl Channel for TcpChannel {
         if payload.mean_span() >= WORTH_SPLICING { Carriage::Late } else { Carriage::Copied }
     }
 
-    unsafe fn send(&mut self, head: &[u8], spans: &[Span], carriage: Carriage, _fragile: bool) -> io::Result<usize> {
+    unsafe fn send(&mut self, head: &[u8], spans: &[Span], carriage: Carriage) -> io::Result<usize> {
         if !self.flush()? {
             return Ok(0);
         }

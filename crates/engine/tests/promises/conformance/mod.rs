@@ -9,29 +9,49 @@ mod peers;
 mod regions;
 mod transfers;
 
-use crate::support::Rail;
+use crate::support::{Medium, Rail};
 
 macro_rules! cases {
-    ($rail:expr; $($file:ident: $($case:ident)*;)*) => {$($(
+    ($rail:expr, $medium:expr; $($file:ident: $($case:ident)*;)*) => {$($(
         #[test]
         fn $case() {
-            polyrail_lab::alone(|| super::$file::$case($rail.confine()));
+            polyrail_lab::alone(|| {
+                let case = || super::$file::$case($rail.confine());
+                if $medium == Medium::Host {
+                    return case();
+                }
+                $medium.choose();
+                polyrail_lab::alone(case);
+            });
         }
     )*)*};
 }
 
 macro_rules! suite {
     ($name:ident, $rail:expr) => {
+        suite! { $name, $rail, Medium::Host;
+            // Only host memory takes atomics, and the others here use nothing else.
+            atomics:
+                every_atomic_gives_the_earlier_value_and_spares_its_neighbours
+                remote_and_local_atomics_on_one_word_lose_nothing
+                misplaced_atomics_are_refused;
+            notifications:
+                a_full_queue_refuses_further_notifications_and_loses_none;
+            ordering:
+                too_many_active_transfers_slow_the_caller_and_fail_none;
+            transfers:
+                sizes_and_offsets_beyond_4_gib_do_not_wrap;
+        }
+    };
+    ($name:ident, $rail:expr, $medium:expr $(; $($more:tt)*)?) => {
         mod $name {
-            use super::Rail;
+            use super::{Medium, Rail};
 
-            cases! { $rail;
+            cases! { $rail, $medium;
+                $($($more)*)?
                 atomics:
-                    every_atomic_gives_the_earlier_value_and_spares_its_neighbours
-                    remote_and_local_atomics_on_one_word_lose_nothing
                     a_signal_is_seen_only_after_its_data
-                    a_signal_needs_no_data_and_may_be_32_bits_wide
-                    misplaced_atomics_are_refused;
+                    a_signal_needs_no_data_and_may_be_32_bits_wide;
                 endings:
                     an_ended_read_never_writes_its_destination_again
                     a_write_ended_at_a_running_target_is_quiet
@@ -60,13 +80,11 @@ macro_rules! suite {
                     the_notification_of_a_read_frees_its_source
                     lone_notifications_of_any_size_keep_their_order
                     notifications_wake_futures_and_waiters
-                    an_oversized_notification_is_refused
-                    a_full_queue_refuses_further_notifications_and_loses_none;
+                    an_oversized_notification_is_refused;
                 ordering:
                     a_flush_ends_after_everything_before_it
                     an_ordered_write_lands_after_earlier_ones_and_holds_back_later_ones
-                    a_failure_stops_ordered_writes_until_a_flush_reports_it
-                    too_many_active_transfers_slow_the_caller_and_fail_none;
+                    a_failure_stops_ordered_writes_until_a_flush_reports_it;
                 peers:
                     a_peer_is_met_by_address_or_card_and_reports_its_lanes
                     an_engine_may_be_its_own_peer
@@ -94,7 +112,6 @@ macro_rules! suite {
                     adjacent_ranges_merge_but_never_across_regions
                     one_batch_spans_many_regions_of_every_kind
                     a_million_ranges_arrive
-                    sizes_and_offsets_beyond_4_gib_do_not_wrap
                     many_threads_share_one_peer
                     both_engines_transfer_to_each_other_at_once
                     a_transfer_can_be_polled_awaited_or_dropped
@@ -103,6 +120,11 @@ macro_rules! suite {
         }
     };
 }
+
+suite!(files_over_tcp, Rail::TCP, Medium::File);
+suite!(files_over_host, Rail::HOST, Medium::File);
+suite!(gpu_over_tcp, Rail::TCP, Medium::Gpu);
+suite!(gpu_over_host, Rail::HOST, Medium::Gpu);
 
 suite!(tcp, Rail::TCP);
 suite!(host, Rail::HOST);

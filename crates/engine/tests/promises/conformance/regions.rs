@@ -1,7 +1,7 @@
 //! Registering, listing and deregistering.
 
 use std::io::Write;
-use std::os::fd::FromRawFd;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use polyrail::{Allocator, Atomic, ErrorKind, Region, RemoteRegion, Rights};
@@ -46,7 +46,7 @@ pub fn a_peer_lists_the_regions_it_may_use_as_they_are_now(rail: Rail) {
     let address = pair.remote.call(far.index, |site, index| {
         site.keep(Buffer::with_rights(site.engine(), Memory::Memfd, 10, 0, Rights::None));
         site.buffers[index].set_label("weights").unwrap();
-        site.buffers[index].as_ptr() as u64
+        site.buffers[index].address_or_offset()
     });
     let [listed] = &pair.peer.regions().unwrap()[..] else { panic!("expected one region") };
     let listed = RemoteRegion::from_bytes(&listed.to_bytes()).unwrap();
@@ -74,10 +74,10 @@ pub fn a_list_of_regions_may_be_larger_than_a_frame(rail: Rail) {
 pub fn a_file_can_be_read_and_its_shrinking_is_an_error(rail: Rail) {
     let pair = rail.pair();
     let len = 3 * MIB;
-    // SAFETY: the name is terminated, and the new descriptor has no other owner.
-    let mut file = unsafe { std::fs::File::from_raw_fd(libc::memfd_create(c"file".as_ptr(), libc::MFD_CLOEXEC)) };
-    file.write_all(&pattern(5, len)).unwrap();
-    let region = pair.engine.register_file(&file).unwrap();
+    let mut writer = new_file(0);
+    writer.write_all(&pattern(5, len)).unwrap();
+    let file = std::fs::File::open(format!("/proc/self/fd/{}", writer.as_raw_fd())).unwrap();
+    let region = pair.engine.register_file(&file, 0..len as u64, Rights::Read).unwrap();
     assert_eq!((region.len(), region.rights()), (len, Rights::Read));
     fails(ErrorKind::Denied, region.write_from(0, b"x"));
     let far = pair.remote.buffer(Memory::Caller, len, 2);
@@ -93,7 +93,7 @@ pub fn a_file_can_be_read_and_its_shrinking_is_an_error(rail: Rail) {
     });
     far.assert_holds(5);
 
-    file.set_len(4096).unwrap();
+    writer.set_len(4096).unwrap();
     pair.remote.call(arguments, |site, (card, file)| {
         let (peer, file) = (site.meet(&card), RemoteRegion::from_bytes(&file).unwrap());
         for (offset, len) in [(0, 3 * MIB), (MIB as u64, 8), (MIB as u64, 40 * KIB)] {

@@ -1,12 +1,14 @@
 //! Regions filled with patterns, and checks of what they hold.
 
+use std::fs::File;
 use std::ops::{Deref, Range};
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use polyrail::{Allocator, Atomic, Engine, Region, Rights};
 use serde::{Deserialize, Serialize};
 
-use super::{Piece, SOON, pattern};
+use super::{Medium, Piece, SOON, cuda, new_file, pattern};
 
 /// Not a whole number of pages, so that the caller's memory is never page-aligned.
 const GUARD: usize = 4096 + 64;
@@ -17,7 +19,7 @@ pub enum Memory {
     Memfd,
     Mmap,
     Sysv,
-    /// The caller's own, between guards. It can still be inspected once deregistered.
+    /// The caller's own, between guards. It can still be inspected once deregistered. See also [`Medium`].
     Caller,
 }
 
@@ -25,10 +27,12 @@ impl Memory {
     pub const ALL: [Memory; 4] = [Memory::Memfd, Memory::Mmap, Memory::Sysv, Memory::Caller];
 }
 
-/// A private mapping.
+/// A private mapping, a mapping of a file, or GPU memory.
 pub struct Pages {
     address: usize,
     len: usize,
+    file: Option<File>,
+    on_gpu: bool,
 }
 
 impl Pages {
@@ -44,7 +48,22 @@ impl Pages {
         assert_ne!(base, libc::MAP_FAILED);
         // SAFETY: the range was just mapped, and this advice changes no contents.
         unsafe { libc::madvise(base, len, libc::MADV_HUGEPAGE) };
-        Pages { address: base as usize, len }
+        Pages { address: base as usize, len, file: None, on_gpu: false }
+    }
+
+    fn in_medium(len: usize) -> Pages {
+        match Medium::current() {
+            Medium::Host => Pages::new(len),
+            Medium::File => {
+                let (file, access) = (new_file(len), libc::PROT_READ | libc::PROT_WRITE);
+                // SAFETY: the kernel picks a free range.
+                let base =
+                    unsafe { libc::mmap(std::ptr::null_mut(), len, access, libc::MAP_SHARED, file.as_raw_fd(), 0) };
+                assert_ne!(base, libc::MAP_FAILED);
+                Pages { address: base as usize, len, file: Some(file), on_gpu: false }
+            }
+            Medium::Gpu | Medium::OldGpu => Pages { address: cuda::allocate(len), len, file: None, on_gpu: true },
+        }
     }
 
     pub fn base(&self) -> *mut u8 {
@@ -55,7 +74,12 @@ impl Pages {
 impl Drop for Pages {
     fn drop(&mut self) {
         // SAFETY: we mapped this range, and regions over it share ownership of `self`.
-        unsafe { libc::munmap(self.base().cast(), self.len) };
+        unsafe {
+            match self.on_gpu {
+                true => cuda::in_context(|| cuda::call(c"cuMemFree_v2", [self.address, 0, 0])),
+                false => _ = libc::munmap(self.base().cast(), self.len),
+            }
+        }
     }
 }
 
@@ -77,7 +101,7 @@ impl Buffer {
             Memory::Memfd => Allocator::Memfd,
             Memory::Mmap => Allocator::Mmap,
             Memory::Sysv => Allocator::Sysv,
-            Memory::Caller => return Buffer::guarded(engine, Pages::new(len + 2 * GUARD), seed, rights),
+            Memory::Caller => return Buffer::guarded(engine, Pages::in_medium(len + 2 * GUARD), seed, rights),
         };
         let region = engine.allocate_with(allocator, len, rights).unwrap();
         let buffer = Buffer { address: region.as_ptr() as usize, region: Some(region), len, own_pages: None };
@@ -115,7 +139,7 @@ impl Buffer {
     fn unfilled(engine: &Engine, pages: Pages, rights: Rights) -> Buffer {
         let (address, len) = (pages.address + GUARD, pages.len - 2 * GUARD);
         let mut buffer = Buffer { region: None, address, len, own_pages: Some(Arc::new(pages)) };
-        buffer.guards().for_each(|guard| store(guard, Piece::whole(GUARD_SEED, GUARD)));
+        buffer.guards().for_each(|guard| buffer.store(guard, Piece::whole(GUARD_SEED, GUARD)));
         buffer.region = Some(buffer.register_part(engine, 0, len, rights));
         buffer
     }
@@ -124,6 +148,9 @@ impl Buffer {
     pub fn register_part(&self, engine: &Engine, offset: usize, len: usize, rights: Rights) -> Region {
         assert!(offset + len <= self.len);
         let owner = self.own_pages.clone().expect("not the caller's memory");
+        if let Some(file) = &owner.file {
+            return engine.register_file(file, (GUARD + offset) as u64..(GUARD + offset + len) as u64, rights).unwrap();
+        }
         // SAFETY: `owner` keeps the range mapped, and no Rust reference to it is ever made.
         unsafe { engine.register_raw((self.address + offset) as *mut u8, len, rights, owner) }.unwrap()
     }
@@ -141,12 +168,12 @@ impl Buffer {
 
     pub fn put(&self, piece: Piece) {
         assert!(piece.at + piece.len <= self.len);
-        store(self.address, piece);
+        self.store(self.address, piece);
     }
 
     pub fn has(&self, piece: Piece) -> bool {
         assert!(piece.at + piece.len <= self.len);
-        matches(self.address, piece)
+        self.matches(self.address, piece)
     }
 
     #[track_caller]
@@ -192,8 +219,45 @@ impl Buffer {
     pub fn snapshot(&self) -> Vec<u8> {
         let mut bytes = vec![0u8; self.len];
         // SAFETY: both ranges are mapped and `len` long.
-        unsafe { libc::memcpy(bytes.as_mut_ptr().cast(), self.address as _, self.len) };
+        unsafe { self.copy(bytes.as_mut_ptr() as _, self.address, self.len) };
         bytes
+    }
+
+    /// What its descriptor should give as its address.
+    pub fn address_or_offset(&self) -> u64 {
+        if self.own_pages.as_ref().is_some_and(|pages| pages.file.is_some()) {
+            GUARD as u64
+        } else {
+            self.address as u64
+        }
+    }
+
+    fn is_on_gpu(&self) -> bool {
+        self.own_pages.as_ref().is_some_and(|pages| pages.on_gpu)
+    }
+
+    /// # Safety
+    /// Both ranges must be mapped.
+    unsafe fn copy(&self, to: usize, from: usize, len: usize) {
+        // SAFETY: the caller vouches for the ranges.
+        unsafe { if self.is_on_gpu() { cuda::copy(to, from, len) } else { _ = libc::memcpy(to as _, from as _, len) } }
+    }
+
+    fn store(&self, address: usize, piece: Piece) {
+        // SAFETY: callers pass a piece that lies within their mapping.
+        piece.runs().for_each(|(at, run)| unsafe { self.copy(address + at, run.as_ptr() as _, run.len()) });
+    }
+
+    fn matches(&self, address: usize, piece: Piece) -> bool {
+        // SAFETY: callers pass a piece that lies within their mapping.
+        piece.runs().all(|(at, run)| unsafe {
+            if !self.is_on_gpu() {
+                return libc::memcmp((address + at) as _, run.as_ptr().cast(), run.len()) == 0;
+            }
+            let mut held = vec![0u8; run.len()];
+            self.copy(held.as_mut_ptr() as _, address + at, run.len());
+            held == run
+        })
     }
 
     pub fn word(&self, offset: usize) -> u64 {
@@ -206,7 +270,10 @@ impl Buffer {
 
     #[track_caller]
     fn assert_guards(&self) {
-        assert!(self.guards().all(|guard| matches(guard, Piece::whole(GUARD_SEED, GUARD))), "a guard was overwritten");
+        assert!(
+            self.guards().all(|guard| self.matches(guard, Piece::whole(GUARD_SEED, GUARD))),
+            "a guard was overwritten"
+        );
     }
 }
 
@@ -216,16 +283,4 @@ impl Deref for Buffer {
     fn deref(&self) -> &Region {
         self.region.as_ref().expect("it was deregistered")
     }
-}
-
-fn store(address: usize, piece: Piece) {
-    for (at, run) in piece.runs() {
-        // SAFETY: callers pass a piece that lies within their mapping.
-        unsafe { libc::memcpy((address + at) as _, run.as_ptr().cast(), run.len()) };
-    }
-}
-
-fn matches(address: usize, piece: Piece) -> bool {
-    // SAFETY: callers pass a piece that lies within their mapping.
-    piece.runs().all(|(at, run)| unsafe { libc::memcmp((address + at) as _, run.as_ptr().cast(), run.len()) } == 0)
 }

@@ -1,6 +1,7 @@
 //! What the tests, the benchmark of faults and the soak have in common.
 
 mod buffer;
+mod medium;
 mod pattern;
 mod remote;
 mod setup;
@@ -16,6 +17,7 @@ use polyrail::{Engine, Error, ErrorKind, LaneReport, Notification, Peer, Transfe
 use polyrail_lab::Usage;
 
 pub use buffer::{Buffer, Memory, Pages};
+pub use medium::*;
 pub use pattern::{Piece, pattern};
 pub use remote::{Far, Remote, Site};
 pub use setup::{Direction, Pair, Rail, Setup};

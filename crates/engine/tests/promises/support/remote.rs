@@ -6,7 +6,7 @@ use std::process::ExitStatus;
 use polyrail::{Card, Engine, Peer, RemoteRegion, Transfer};
 use polyrail_lab::{Host, Node};
 
-use super::{Buffer, Memory, Piece, Setup};
+use super::{Buffer, Medium, Memory, Piece, Setup};
 
 /// What a node keeps between calls.
 #[derive(Default)]
@@ -68,7 +68,8 @@ impl Remote {
 
     /// `count` 64-bit words of zero.
     pub fn words(&self, memory: Memory, count: usize) -> Far<'_> {
-        let words = self.buffer(memory, count * 8, 0);
+        let takes_atomics = memory != Memory::Caller || Medium::current() == Medium::Host;
+        let words = self.buffer(if takes_atomics { memory } else { Memory::Mmap }, count * 8, 0);
         self.call(words.index, |site, index| {
             let buffer = &site.buffers[index];
             buffer.write_from(0, &vec![0; buffer.len()]).unwrap();

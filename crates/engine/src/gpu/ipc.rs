@@ -1,0 +1,68 @@
+//! Mapping another process's GPU memory.
+
+use std::io;
+
+use cudarc::driver::sys::{self, CUipcMemHandle};
+
+use super::allocation::Extent;
+use super::{Gpu, check};
+
+const HANDLE: usize = size_of::<CUipcMemHandle>();
+
+/// What another process on this host can map a region by: its allocation's handle, then its offset in that.
+#[derive(Clone, Debug)]
+pub(crate) struct Export(pub [u8; Export::SIZE]);
+
+impl Export {
+    pub const SIZE: usize = HANDLE + 8;
+
+    /// `None` unless the range lies in one allocation of `cuMemAlloc`'s.
+    pub fn new(gpu: &Gpu, base: usize, len: usize) -> Option<Self> {
+        let _current = gpu.enter().ok()?;
+        let extent = Extent::around(base).filter(|extent| len <= extent.end - base)?;
+        let mut handle = CUipcMemHandle { reserved: [0; HANDLE] };
+        // SAFETY: it writes one local variable.
+        check("cuIpcGetMemHandle", unsafe { sys::cuIpcGetMemHandle(&mut handle, extent.base as _) }).ok()?;
+        let mut bytes = [0; Self::SIZE];
+        bytes[..HANDLE].copy_from_slice(&handle.reserved.map(|byte| byte.to_ne_bytes()[0]));
+        bytes[HANDLE..].copy_from_slice(&(base - extent.base).to_ne_bytes());
+        Some(Self(bytes))
+    }
+}
+
+/// A peer's allocation, mapped for one of our GPUs.
+pub(crate) struct Import {
+    gpu: &'static Gpu,
+    base: usize,
+    /// Of the peer's region, within the allocation.
+    offset: usize,
+    len: usize,
+}
+
+impl Import {
+    pub fn open(gpu: &'static Gpu, export: &Export) -> io::Result<Self> {
+        let handle = CUipcMemHandle { reserved: std::array::from_fn(|at| export.0[at] as _) };
+        let offset = usize::from_ne_bytes(std::array::from_fn(|at| export.0[HANDLE + at]));
+        let (_current, mut base) = (gpu.enter()?, 0);
+        let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
+        // SAFETY: the driver checks the handle, and writes one local variable.
+        check("cuIpcOpenMemHandle", unsafe { sys::cuIpcOpenMemHandle_v2(&mut base, handle, flags) })?;
+        let base = base as usize;
+        Ok(Self { gpu, base, offset, len: Extent::around(base).map_or(0, |extent| extent.end - base) })
+    }
+
+    /// The address of a range of the peer's region, if it lies in what is mapped.
+    pub fn locate(&self, offset: usize, len: usize) -> Option<usize> {
+        let start = self.offset.checked_add(offset)?;
+        (start.checked_add(len)? <= self.len).then(|| self.base + start)
+    }
+}
+
+impl Drop for Import {
+    fn drop(&mut self) {
+        if let Ok(_current) = self.gpu.enter() {
+            // SAFETY: we opened it, and every copy from it has been waited for.
+            _ = unsafe { sys::cuIpcCloseMemHandle(self.base as _) };
+        }
+    }
+}

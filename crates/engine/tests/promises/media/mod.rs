@@ -1,0 +1,5 @@
+//! What only files and GPU memory can do or suffer. The conformance suite has the rest.
+
+mod copies;
+mod files;
+mod gpus;
