@@ -3,7 +3,8 @@
 import atexit
 
 from polyrail import _native
-from polyrail._native import Batch, Engine, Peer, Region, RemoteRegion, Transfer
+from polyrail._native import Batch, Engine, Mount, Peer, Region, RemoteRegion, Transfer
+from polyrail._store import Store
 from polyrail.errors import (
     BadAddressError,
     CancelledError,
@@ -15,15 +16,21 @@ from polyrail.errors import (
     ForkedError,
     InvalidError,
     LimitError,
+    NameTakenError,
+    NoMasterError,
+    NoSpaceError,
+    NotFoundError,
     OutOfBoundsError,
+    ShortBufferError,
     StaleError,
     TimedOutError,
+    TooLargeError,
     UnauthorizedError,
     UnknownRegionError,
     UnreachableError,
     VersionError,
 )
-from polyrail.records import Lane, Notification, Rail
+from polyrail.records import Lane, Listed, Notification, Rail, Unmounted
 
 __version__ = _native.VERSION
 
@@ -41,19 +48,31 @@ __all__ = [
     "InvalidError",
     "Lane",
     "LimitError",
+    "Listed",
+    "Mount",
+    "NameTakenError",
+    "NoMasterError",
+    "NoSpaceError",
+    "NotFoundError",
     "Notification",
     "OutOfBoundsError",
     "Peer",
     "Rail",
     "Region",
     "RemoteRegion",
+    "ShortBufferError",
     "StaleError",
+    "Store",
     "TimedOutError",
+    "TooLargeError",
     "Transfer",
     "UnauthorizedError",
     "UnknownRegionError",
+    "Unmounted",
     "UnreachableError",
     "VersionError",
 ]
 
+# They run in reverse, so stores leave while their engines still work.
 atexit.register(_native.close_all)
+atexit.register(_native.close_stores)

@@ -72,3 +72,27 @@ class ClosedError(Error):
 
 class ForkedError(Error):
     """The engine belongs to the process that this one was forked from."""
+
+
+class NotFoundError(Error, LookupError):
+    """The store has no object with this key."""
+
+
+class ShortBufferError(Error, ValueError):
+    """The object is larger than the memory that it was to be read into."""
+
+
+class TooLargeError(Error):
+    """The object is larger than the whole pool."""
+
+
+class NoSpaceError(Error):
+    """Hard pins leave no room for the object."""
+
+
+class NoMasterError(Error, ConnectionError):
+    """No master of the store answers."""
+
+
+class NameTakenError(Error):
+    """Another holder has this name."""

@@ -33,3 +33,23 @@ class Lane(NamedTuple):
     nbytes: int
     failures: int
     note: str
+
+
+class Listed(NamedTuple):
+    """One object of a store."""
+
+    key: str
+    size: int
+    replicas: int
+    pin: str | None
+
+
+class Unmounted(NamedTuple):
+    """What became of a mount's objects."""
+
+    moved: int
+    """How many pieces went to other mounts."""
+    lost: int
+    """How many objects found no room."""
+    lost_keys: list[str]
+    """The first 4096 of them."""

@@ -14,6 +14,7 @@ mod lifetime;
 mod memory;
 mod peer;
 mod region;
+mod store;
 mod transfer;
 mod wait;
 mod watch;
@@ -45,6 +46,7 @@ mod _native {
         peer::Peer,
         region::{Region, RemoteRegion},
         run_command,
+        store::{MooncakeCalls, Mount, StoreClient, Value, close_stores},
         transfer::Transfer,
         watch::{Bell, Watch},
     };

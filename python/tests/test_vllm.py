@@ -13,6 +13,8 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 
+import polyrail
+from store_support import Master
 from support import MIB, eventually, free_port
 
 pytestmark = pytest.mark.timeout(900)
@@ -23,6 +25,7 @@ ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "OMP_NUM_THREADS": "1",
     "POLYRAIL_LOG": "warn,polyrail::compat=debug",
+    "PYTHONHASHSEED": "0",
     "TORCHDYNAMO_DISABLE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -48,15 +51,17 @@ if is_server and importlib.util.find_spec("torch"):
     import torch
     torch.accelerator.current_device_index = lambda: 0
 """
+FILLER = "".join(f"Shelf {number} holds plain boxes. " for number in range(30))
+PROMPT = f"The secret word is walnut. {FILLER}As said at the start, the secret word is"
 
 
 class Server:
-    def __init__(self, options, folder, connector, role):
-        self.url, self.log = f"http://127.0.0.1:{(port := free_port())}", folder / f"{role}.log"
+    def __init__(self, options, folder, connector, name):
+        self.url, self.log = f"http://127.0.0.1:{(port := free_port())}", folder / f"{name}.log"
         config = {
             "kv_connector": connector,
-            "kv_role": role,
-            "engine_id": role,
+            "kv_role": "kv_both" if connector == "MooncakeStoreConnector" else name,
+            "engine_id": name,
             "kv_buffer_device": "cpu",
             "kv_load_failure_policy": "fail",
         }
@@ -120,23 +125,42 @@ def hand_over(connector, prefill, decode, prompt):
         return answer
 
 
-@pytest.mark.parametrize("connector", ["NixlConnector", "NixlPushConnector", "MooncakeConnector"])
-def test_the_second_server_continues_as_the_first_would(pytestconfig, tmp_path, request, connector):
+@pytest.fixture
+def serve(pytestconfig, tmp_path, request):
     options = pytestconfig.option
     if not (options.vllm and options.vllm_model):
         pytest.skip("opt-in: give --vllm and --vllm-model")
+
+    def start(connector):
+        servers = []
+        for name in "kv_producer", "kv_consumer":
+            servers.append(Server(options, tmp_path, connector, name))
+            request.addfinalizer(servers[-1].stop)
+        eventually(lambda: all(server.ready() for server in servers), seconds=480, pause=1)
+        return servers
+
+    return start
+
+
+@pytest.mark.parametrize("connector", ["NixlConnector", "NixlPushConnector", "MooncakeConnector"])
+def test_the_second_server_continues_as_the_first_would(serve, tmp_path, connector):
     if connector == "MooncakeConnector":
         (tmp_path / "sitecustomize.py").write_text(NO_ACCELERATOR)
-    servers = []
-    for role in "kv_producer", "kv_consumer":
-        servers.append(Server(options, tmp_path, connector, role))
-        request.addfinalizer(servers[-1].stop)
-    eventually(lambda: all(server.ready() for server in servers), seconds=480, pause=1)
-
-    prefill, decode = servers
-    filler = "".join(f"Shelf {number} holds plain boxes. " for number in range(30))
-    prompt = f"The secret word is walnut. {filler}As said at the start, the secret word is"
-    answer = hand_over(connector, prefill, decode, prompt)
+    prefill, decode = serve(connector)
+    answer = hand_over(connector, prefill, decode, PROMPT)
     # vLLM's hit counters rise even when wrong bytes arrive, so the text is the proof.
-    assert answer["choices"][0]["text"] == prefill.complete(prompt, 12, "reference")["choices"][0]["text"]
+    assert answer["choices"][0]["text"] == prefill.complete(PROMPT, 12, "reference")["choices"][0]["text"]
     assert prefill.bytes_moved() + decode.bytes_moved() > MIB
+
+
+def test_a_prefix_is_shared_through_the_store(serve, tmp_path, monkeypatch):
+    with Master(tmp_path) as master, polyrail.Store(master.address) as store:
+        config = {"metadata_server": "P2PHANDSHAKE", "master_server_address": master.address, "protocol": "tcp"}
+        (tmp_path / "mooncake.json").write_text(json.dumps(config | {"global_segment_size": "256MB"}))
+        monkeypatch.setenv("MOONCAKE_CONFIG_PATH", str(tmp_path / "mooncake.json"))
+        first, second = serve("MooncakeStoreConnector")
+        reference = first.complete(PROMPT, 12, "reference")
+        blocks = reference["usage"]["prompt_tokens"] // 128
+        eventually(lambda: store.status()["objects"] >= blocks, seconds=60, pause=0.1)
+        assert second.complete(PROMPT, 12, "shared")["choices"][0]["text"] == reference["choices"][0]["text"]
+        assert store.status()["hits"] == blocks > 0

@@ -73,6 +73,8 @@ with polyrail.Engine("127.0.0.1", transports=["tcp"]) as own:
 
 
 def test_the_stubs_match_the_extension(tmp_path):
-    (tmp_path / "allowed").write_text(r"polyrail\._native\.(__all__|Region\.__buffer__|Transfer\.__class_getitem__)")
+    (tmp_path / "allowed").write_text(
+        r"polyrail\._native\.(__all__|(Region|Value)\.__buffer__|Transfer\.__class_getitem__)"
+    )
     options = "--mypy-config-file=pyproject.toml", f"--allowlist={tmp_path / 'allowed'}"
     run(sys.executable, "-m", "mypy.stubtest", "polyrail._native", *options, cwd=ROOT)

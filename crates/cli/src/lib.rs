@@ -6,6 +6,7 @@ mod files;
 mod net;
 mod rails;
 mod stop;
+mod store;
 mod text;
 
 use std::ffi::OsString;
@@ -33,6 +34,7 @@ a remote one. Polyrail finds both by itself, even if the two machines differ.
 
 Start here:
   polyrail bench                  measure this machine, in about ten seconds
+  polyrail store --help           pool memory, and keep objects in it
 
 Between machines, after setting the same POLYRAIL_TOKEN on both:
   node1$ polyrail serve models/llama
@@ -62,6 +64,9 @@ enum Command {
     Serve(files::serve::Options),
     Pull(files::pull::Options),
     Rails(rails::Options),
+    Master(store::master::Options),
+    Hold(store::hold::Options),
+    Store(store::Options),
 }
 
 /// Runs the command and returns its exit status. `args` begins with the program's name.
@@ -87,12 +92,18 @@ fn parse(args: impl IntoIterator<Item = OsString>, launcher: &Launcher) -> Resul
 fn execute(command: Command, launcher: &Launcher) -> anyhow::Result<()> {
     polyrail::init_logging();
     net::settings()?;
-    stop::watch_signals()?;
+    // A holder needs longer to stop than the watchdog allows, and watches for itself.
+    if !matches!(command, Command::Hold(_)) {
+        stop::watch_signals()?;
+    }
     match command {
         Command::Bench(options) => bench::run(&options, launcher),
         Command::Serve(options) => files::serve::run(&options),
         Command::Pull(options) => files::pull::run(&options),
         Command::Rails(options) => rails::run(&options),
+        Command::Master(options) => store::master::run(&options),
+        Command::Hold(options) => store::hold::run(&options),
+        Command::Store(options) => store::run(&options),
     }
 }
 

@@ -30,12 +30,16 @@ fn is_loopback(addresses: &[SocketAddr]) -> bool {
     addresses.iter().all(|address| address.ip().is_loopback())
 }
 
-/// Starts an engine that accepts peers. Beyond loopback that takes a token, or the user's word that none is wanted.
+/// Starts an engine that accepts peers.
 pub fn listen(address: &str, no_token: bool) -> Result<Engine> {
-    let settings = settings()?;
+    check_token(address, no_token)?;
+    Ok(Engine::builder().settings(settings()?).listen(with_port(address)).start()?)
+}
+
+/// Listening beyond loopback takes a token, or the user's word that none is wanted.
+pub fn check_token(address: &str, no_token: bool) -> Result<()> {
     let is_private = is_loopback(&polyrail::resolve(address)?);
-    let address = with_port(address);
-    let has_token = settings.token.is_some();
+    let has_token = settings()?.token.is_some();
     if has_token && no_token {
         bail!("--no-token contradicts POLYRAIL_TOKEN, which is set; drop one of them");
     }
@@ -45,7 +49,7 @@ pub fn listen(address: &str, no_token: bool) -> Result<Engine> {
              set POLYRAIL_TOKEN to the same secret on both machines, or pass --no-token"
         );
     }
-    Ok(Engine::builder().settings(settings).listen(address).start()?)
+    Ok(())
 }
 
 /// Starts an engine that accepts nobody, on loopback alone if that is where `address` is, and connects it.

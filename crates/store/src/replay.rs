@@ -1,10 +1,11 @@
 //! Replaying a trace of LLM requests against the master's own logic, to see what a pool of some size would hit.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::io::BufRead;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
+use serde_json::Value;
 
 use crate::directory::{Action, Config, Conn, Directory, Durable};
 use crate::holder::{Ledger, Memory};
@@ -18,7 +19,9 @@ const CLIENT: Conn = 1;
 /// Requests, each a list of the ids of its prefix blocks.
 #[derive(Clone, Debug)]
 pub struct Trace {
+    /// Blocks are numbered in order of first use.
     requests: Vec<Vec<u64>>,
+    distinct: u64,
 }
 
 /// The outcome of one replay.
@@ -42,24 +45,37 @@ impl Replayed {
     }
 }
 
-#[derive(Deserialize)]
-struct Line {
-    hash_ids: Vec<u64>,
+/// The text of each id in a line.
+fn parse_line(line: &str) -> std::result::Result<Vec<String>, String> {
+    const EXPECTED: &str = "each line must be one JSON object with a list named `hash_ids`";
+    let parsed = serde_json::from_str::<Value>(line);
+    let parsed = parsed.map_err(|error| format!("{}; {EXPECTED}", error.to_string().replace("line 1 ", "")))?;
+    let text = |id: &Value| match id {
+        Value::String(text) => Ok(text.clone()),
+        // A float has lost the low bits of a hash, so different blocks would count as one.
+        Value::Number(number) if !number.is_f64() => Ok(number.to_string()),
+        _ => Err(format!("an id is a string or an integer of up to 64 bits, not {:.40}", id.to_string())),
+    };
+    parsed["hash_ids"].as_array().ok_or(EXPECTED)?.iter().map(text).collect()
 }
 
 impl Trace {
-    /// Reads lines of JSON, each an object whose `hash_ids` is a list of numbers.
+    /// Reads lines of JSON, each an object whose `hash_ids` is a list of integers or strings.
     pub fn read(lines: impl BufRead) -> Result<Self> {
-        let mut requests = Vec::new();
+        let (mut requests, mut blocks) = (Vec::new(), HashMap::new());
         for (line, number) in lines.lines().zip(1..) {
             let bad = |why: String| Error::invalid(format!("line {number} of the trace: {why}"));
             let line = line.map_err(|error| bad(error.to_string()))?;
+            let line = line.trim_start_matches('\u{feff}');
             if !line.trim().is_empty() {
-                let parsed = serde_json::from_str::<Line>(&line);
-                requests.push(parsed.map_err(|error| bad(error.to_string().replace("line 1 ", "")))?.hash_ids);
+                let numbered = parse_line(line).map_err(bad)?.into_iter().map(|id| {
+                    let next = blocks.len() as u64;
+                    *blocks.entry(id).or_insert(next)
+                });
+                requests.push(numbered.collect());
             }
         }
-        Ok(Self { requests })
+        Ok(Self { requests, distinct: blocks.len() as u64 })
     }
 
     /// How many requests it has.
@@ -74,7 +90,7 @@ impl Trace {
 
     /// How many of those differ. A pool of this size evicts nothing.
     pub fn distinct_blocks(&self) -> u64 {
-        self.requests.iter().flatten().collect::<HashSet<_>>().len() as u64
+        self.distinct
     }
 
     /// Serves each request as an LLM server would: it reads the prefix that is stored, and puts the rest.
@@ -169,8 +185,23 @@ mod tests {
     }
 
     #[test]
+    fn ids_are_integers_or_text() {
+        let lines = "\u{feff}{\"hash_ids\": [-7, 18446744073709551615, \"9f\"]}\r\n{\"hash_ids\": [\"-7\", 7]}";
+        let trace = Trace::read(lines.as_bytes()).unwrap();
+        assert_eq!((trace.distinct_blocks(), trace.replay(9).hits), (4, 1));
+    }
+
+    #[test]
     fn names_a_bad_line() {
-        let error = Trace::read("{\"hash_ids\": []}\n{}".as_bytes()).unwrap_err().to_string();
-        assert!(error.starts_with("line 2 of the trace: missing field `hash_ids`"), "{error}");
+        for (line, cause) in [
+            ("{}", "a list named `hash_ids`"),
+            ("[[1]]", "one JSON object"),
+            ("[", "at column 1; each line must be"),
+            ("{\"hash_ids\": [1.0]}", "not 1.0"),
+            ("{\"hash_ids\": [null]}", "not null"),
+        ] {
+            let error = Trace::read(format!("{{\"hash_ids\": []}}\n{line}").as_bytes()).unwrap_err().to_string();
+            assert!(error.starts_with("line 2 of the trace: ") && error.contains(cause), "{error}");
+        }
     }
 }

@@ -24,6 +24,8 @@ def main(arguments: list[str]) -> int:
 
     others = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(DROP_INS), *others])}
+    environment["PATH"] = os.pathsep.join([str(DROP_INS / "bin"), *os.get_exec_path()])
+    environment["_POLYRAIL_PYTHON"] = sys.executable
     # Python ignores these, and the program would inherit that.
     for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored, signal.SIG_DFL)

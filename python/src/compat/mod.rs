@@ -1,6 +1,6 @@
 //! The drop-ins' edge: NIXL and Mooncake name memory by raw address, and the engine by region and offset.
 
-mod address_map;
+pub mod address_map;
 mod directory;
 mod local;
 mod manifest;

@@ -6,6 +6,8 @@ mod listener;
 mod own_peer;
 mod pool;
 
+pub use pool::available_memory;
+
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -101,7 +103,7 @@ struct Work {
     memory: Memory,
 }
 
-fn parse_size(text: &str) -> Result<u64> {
+pub fn parse_size(text: &str) -> Result<u64> {
     let size = polyrail::parse_size(text)?;
     ensure!(size > 0, "it must be at least 1 byte");
     Ok(size)

@@ -110,7 +110,7 @@ impl Pool {
     }
 }
 
-fn available_memory() -> Option<u64> {
+pub fn available_memory() -> Option<u64> {
     let report = std::fs::read_to_string("/proc/meminfo").ok()?;
     polyrail::parse_size(report.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?.trim()).ok()
 }

@@ -3,5 +3,6 @@
 mod bench;
 mod files;
 mod hosts;
+mod store;
 mod support;
 mod usage;

@@ -13,6 +13,8 @@ const LATE: Duration = Duration::from_secs(1);
 /// More than any machine can map. It keeps sums of sizes from overflowing.
 const LARGEST_MOUNT: u64 = 1 << 48;
 
+const LEFT: &str = "it has left";
+
 impl Directory {
     /// Returns whether the connection stays open.
     pub(super) fn join(&mut self, conn: Conn, join: Join) -> bool {
@@ -97,7 +99,8 @@ impl Directory {
     /// Whatever waits for the holder goes on waiting until this is durable.
     pub(super) fn expel(&mut self, id: HolderId, why: &str) {
         let holder = &mut self.catalog.holders[id];
-        let level = if holder.mounts.is_empty() && !holder.awaited { log::Level::Info } else { log::Level::Warn };
+        let is_harmless = why == LEFT || (holder.mounts.is_empty() && !holder.awaited);
+        let level = if is_harmless { log::Level::Info } else { log::Level::Warn };
         log::log!(level, "holder {:?} is no longer a member: {why}", holder.name);
         holder.expelling = Some(self.revision + 1);
         if let Some(conn) = holder.conn {
@@ -153,7 +156,7 @@ impl Directory {
     pub(super) fn hear_holder(&mut self, id: HolderId, message: ToMaster) -> bool {
         self.hear_from(id);
         match (self.catalog.holders[id].standing, message) {
-            (_, ToMaster::Leave) => self.expel(id, "it has left"),
+            (_, ToMaster::Leave) => self.expel(id, LEFT),
             (Standing::Admitting(_), _) => return false,
             (_, ToMaster::Mounts(mounts)) => return self.update_mounts(id, mounts),
             (_, ToMaster::Applied(applied)) => return self.acknowledge(id, applied),

@@ -1,0 +1,116 @@
+//! `polyrail master`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use polyrail_store::{Master, MasterOptions, State};
+use serde_json::json;
+
+use super::{LOOPBACK, parse_seconds};
+use crate::{net, stop, text};
+
+/// Run the directory of a store
+#[derive(clap::Args)]
+#[command(after_help = "\
+The master knows where each object is. No object passes through it, and none is
+lost when it restarts: the holders tell it again what they have.
+
+It listens on every interface if POLYRAIL_TOKEN is set or --no-token is given,
+and otherwise on loopback alone.
+
+Examples:
+  polyrail master                         for this machine
+
+  node1$ POLYRAIL_TOKEN=secret polyrail master
+  node2$ POLYRAIL_TOKEN=secret polyrail hold 64G --master node1
+
+  polyrail master --etcd etcd1:2379       on several machines: one leads, and
+                                          clients use --master etcd://etcd1:2379")]
+pub struct Options {
+    /// Where clients and holders connect; port 50051 if none is given
+    #[arg(long, value_name = "ADDR[:PORT]")]
+    listen: Option<String>,
+
+    /// Listen beyond loopback without POLYRAIL_TOKEN: anyone who can connect may read and change every object
+    #[arg(long)]
+    no_token: bool,
+
+    /// The file that lists the holders [default: one for this address, in $XDG_STATE_HOME/polyrail]
+    #[arg(long, value_name = "FILE", conflicts_with = "etcd")]
+    state: Option<PathBuf>,
+
+    /// Elect a leader, and keep the state, through these etcd servers
+    #[arg(long, value_name = "HOST:PORT,...", value_delimiter = ',')]
+    etcd: Vec<String>,
+
+    /// Tells this store from others in the same etcd
+    #[arg(long, value_name = "NAME", default_value = "default", requires = "etcd")]
+    cluster: String,
+
+    /// The address that etcd gives clients for this master, if not the one that it listens on
+    #[arg(long, value_name = "HOST:PORT", requires = "etcd")]
+    advertise: Option<String>,
+
+    /// Give up on a holder, and its objects, after this much silence [default: 5]
+    #[arg(long, value_name = "SECONDS", value_parser = parse_timeout, allow_hyphen_values = true)]
+    holder_timeout: Option<Duration>,
+
+    /// End a soft pin once its object has gone unused for this long [default: 1800]
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds, allow_hyphen_values = true)]
+    soft_pin: Option<Duration>,
+
+    /// Evict beyond this many objects, which bounds the master's memory [default: 100000000]
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..))]
+    max_objects: Option<u32>,
+
+    /// Print one JSON object when ready
+    #[arg(long)]
+    json: bool,
+}
+
+fn parse_timeout(text: &str) -> Result<Duration> {
+    let timeout = parse_seconds(text)?;
+    ensure!(timeout >= Duration::from_secs(1), "under a second, healthy holders would be given up on");
+    Ok(timeout)
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let is_open = options.no_token || net::settings()?.token.is_some();
+    let listen = options.listen.as_deref().unwrap_or(if is_open { net::EVERY_INTERFACE } else { LOOPBACK });
+    net::check_token(listen, options.no_token)?;
+
+    let mut wanted = MasterOptions::new(listen)?;
+    if let Some(file) = &options.state {
+        wanted.state = State::File(file.clone());
+    } else if !options.etcd.is_empty() {
+        wanted.state = State::Etcd { endpoints: options.etcd.clone(), cluster: options.cluster.clone() };
+    }
+    wanted.advertise = options.advertise.clone();
+    wanted.holder_timeout = options.holder_timeout.unwrap_or(wanted.holder_timeout);
+    wanted.soft_pin = options.soft_pin.unwrap_or(wanted.soft_pin);
+    wanted.max_objects = options.max_objects.map_or(wanted.max_objects, |most| most as usize);
+    let master = Master::start(wanted)?;
+
+    let address = master.address();
+    text::print(&if options.json {
+        json!({ "address": address.to_string() }).to_string()
+    } else {
+        let reach = if address.ip().is_loopback() { ", for this machine only" } else { "" };
+        let host = if address.ip().is_unspecified() { format!("HOST:{}", address.port()) } else { address.to_string() };
+        format!("A master is at {address} until stopped{reach}. To lend it memory:\n  polyrail hold 1G --master {host}")
+    })?;
+
+    let mut was_leader = None;
+    while stop::status().is_none() {
+        if let Some(failure) = master.failure() {
+            return Err(failure.into());
+        }
+        let is_leader = master.is_leader();
+        if !options.etcd.is_empty() && was_leader.replace(is_leader) != Some(is_leader) {
+            text::warn(if is_leader { "this master leads" } else { "this master stands by" });
+        }
+        std::thread::sleep(stop::CHECK_INTERVAL);
+    }
+    Ok(())
+}

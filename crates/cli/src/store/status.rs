@@ -1,0 +1,62 @@
+//! `polyrail store status`.
+
+use anyhow::Result;
+use polyrail_store::{HolderStatus, Status};
+use serde_json::json;
+
+use super::Cluster;
+use crate::text::{self, size};
+
+/// Show how full the pool is, and who lends it
+#[derive(clap::Args)]
+#[command(after_help = "\
+Gets, puts and evictions are counted from when the master began to lead.
+
+Examples:
+  polyrail store status
+  polyrail store status --master node1 --json")]
+pub struct Options {
+    #[command(flatten)]
+    cluster: Cluster,
+
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let status = options.cluster.client()?.status()?;
+    if options.json {
+        return text::print(&json!(status).to_string());
+    }
+    text::print(&summary(&status))?;
+    if status.holders.is_empty() {
+        return text::print("Nobody lends memory yet. To do so: polyrail hold 1G");
+    }
+    let header = ["holder", "host", "mounts", "lent", "used", "state"];
+    text::print(&text::table("<<>>><", &header, status.holders.iter().map(holder_row)))
+}
+
+fn summary(status: &Status) -> String {
+    let Status { epoch, objects, under_replicated, hits, misses, puts, evictions, refused_connections, .. } = status;
+    let state = if status.recovering { "waiting for holders to report" } else { "serving" };
+    let [used, capacity, pinned, reserved, index] =
+        [status.used, status.capacity, status.pinned, status.reserved, status.index_bytes].map(size);
+    format!(
+        "master   {state}, epoch {epoch}, index of {index}, {refused_connections} connections refused\n\
+         memory   {used} of {capacity} used; {pinned} hard-pinned, {reserved} being written\n\
+         objects  {objects}, of which {under_replicated} lack a replica\n\
+         traffic  {hits} hits, {misses} misses, {puts} puts, {evictions} evictions\n"
+    )
+}
+
+fn holder_row(holder: &HolderStatus) -> Vec<String> {
+    let (lent, used) = holder.mounts.iter().fold((0, 0), |(lent, used), mount| (lent + mount.len, used + mount.used));
+    let state = match holder.responsive {
+        false => "silent",
+        true if holder.mounts.iter().any(|mount| mount.draining) => "draining",
+        true => "up",
+    };
+    let mounts = holder.mounts.len().to_string();
+    vec![holder.name.clone(), holder.host.clone(), mounts, size(lent), size(used), state.into()]
+}

@@ -1,0 +1,85 @@
+"""The plain data of `mooncake.store`."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+
+class ObjectDataType(IntEnum):
+    UNKNOWN = 0
+    KVCACHE = 1
+    TENSOR = 2
+    WEIGHT = 3
+    SAMPLE = 4
+    ACTIVATION = 5
+    GRADIENT = 6
+    OPTIMIZER_STATE = 7
+    METADATA = 8
+    GENERAL = 9
+
+
+class SoftPinAction(IntEnum):
+    PRESERVE = 0
+    ENABLE = 1
+    DISABLE = 2
+
+
+class ReplicaStatus(IntEnum):
+    UNDEFINED = 0
+    INITIALIZED = 1
+    PROCESSING = 2
+    COMPLETE = 3
+    REMOVED = 4
+    FAILED = 5
+
+
+@dataclass(slots=True)
+class ReplicateConfig:
+    """How to put. It has slots, so that a client finds an unsupported setting absent."""
+
+    replica_num: int = 1
+    with_hard_pin: bool = False
+    with_soft_pin: bool = False
+    soft_pin_action: SoftPinAction = SoftPinAction.PRESERVE
+    preferred_segment: str = ""
+    preferred_segments: list[str] = field(default_factory=list)
+    # Hints, which change nothing here.
+    prefer_alloc_in_same_node: bool = False
+    data_type: ObjectDataType = ObjectDataType.UNKNOWN
+    group_ids: list[str] | None = None
+    soft_pin_ttl_ms: int | None = None
+
+    def _options(self, replace: bool) -> tuple[int, str | None, list[str], bool]:
+        is_soft = self.with_soft_pin or self.soft_pin_action == SoftPinAction.ENABLE
+        pin = "hard" if self.with_hard_pin else "soft" if is_soft else None
+        prefer = [self.preferred_segment] if self.preferred_segment else self.preferred_segments
+        return self.replica_num, pin, prefer, replace
+
+
+@dataclass(frozen=True, slots=True)
+class Descriptor:
+    size: int
+    buffer_address: int
+    transport_endpoint: str
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryDescriptor:
+    buffer_descriptor: Descriptor
+
+
+@dataclass(frozen=True, slots=True)
+class ReplicaDescriptor:
+    _place: Descriptor
+    status: ReplicaStatus = ReplicaStatus.COMPLETE
+
+    def is_memory_replica(self) -> bool:
+        return True
+
+    def is_disk_replica(self) -> bool:
+        return False
+
+    def is_local_disk_replica(self) -> bool:
+        return False
+
+    def get_memory_descriptor(self) -> MemoryDescriptor:
+        return MemoryDescriptor(self._place)

@@ -1,0 +1,276 @@
+"""`MooncakeDistributedStore`. Its calls log why they failed and return Mooncake's codes, which are negative."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, SupportsIndex
+
+import polyrail
+from mooncake import _store_setup
+from mooncake._mounts import MooncakeHostMemAllocator
+from mooncake._setup import InnerTransferEngine, log, say_once
+from mooncake._store_client import FAILED, INVALID, PLAIN, Client, Keys
+from mooncake._store_ranges import RangeCalls
+from mooncake._store_tensors import TensorCalls
+from mooncake._store_types import (
+    Descriptor,
+    MemoryDescriptor,
+    ObjectDataType,
+    ReplicaDescriptor,
+    ReplicaStatus,
+    ReplicateConfig,
+    SoftPinAction,
+)
+from polyrail._native import Value as BufferHandle
+
+__all__ = [
+    "BufferHandle",
+    "Descriptor",
+    "MemoryDescriptor",
+    "MooncakeDistributedStore",
+    "MooncakeHostMemAllocator",
+    "ObjectDataType",
+    "ReplicaDescriptor",
+    "ReplicaStatus",
+    "ReplicateConfig",
+    "SoftPinAction",
+]
+
+_HEALTHY, _NOT_SET_UP, _NO_MASTER = 0, 1, 2
+
+Column = Iterable[SupportsIndex]
+Rows = Iterable[Column]
+
+
+class MooncakeDistributedStore(RangeCalls, TensorCalls):
+    """One client of a Polyrail store, behind Mooncake's calls. No reader blocks a remove, so `force` has no effect."""
+
+    # Starting and ending
+
+    def setup(self, *arguments: Any, **keywords: Any) -> int:
+        """Takes one dict, or the arguments of `_setup_from_arguments`."""
+        if set(keywords) == {"config"} or (len(arguments) == 1 and isinstance(arguments[0], Mapping)):
+            return self._setup_from_config(*arguments, **keywords)
+        return self._setup_from_arguments(*arguments, **keywords)
+
+    def _setup_from_config(self, config: Mapping[str, object]) -> int:
+        return self._start(lambda: _store_setup.connect_as_configured(config))
+
+    def _setup_from_arguments(
+        self,
+        local_hostname: str,
+        metadata_server: str,
+        global_segment_size: int,
+        local_buffer_size: int,
+        protocol: str,
+        rdma_devices: str,
+        master_server_addr: str,
+        engine: InnerTransferEngine | None = None,
+        enable_ssd_offload: bool = False,
+        ssd_offload_path: str = "",
+        tenant_id: str = "default",
+        enable_client_http_server: bool = False,
+        client_http_port: int = 0,
+    ) -> int:
+        # Clients learn that a feature is absent from a TypeError that names its keyword.
+        if tenant_id != "default":
+            raise TypeError("tenant_id is not supported: every client of a master sees the same keys")
+        if enable_ssd_offload:
+            raise TypeError("enable_ssd_offload and ssd_offload_path are not supported: objects stay in memory")
+        if enable_client_http_server:
+            say_once("ignoring enable_client_http_server: `polyrail store status` shows the store's figures")
+        arguments = local_hostname, metadata_server, global_segment_size, protocol, rdma_devices, master_server_addr
+        return self._start(lambda: _store_setup.connect(*arguments, engine))
+
+    def setup_dummy(self, mem_pool_size: int, local_buffer_size: int, server_address: str) -> int:
+        """A client that lends nothing. It needs no `mooncake_client`, so `server_address` is the master's."""
+        return self._start(lambda: _store_setup.connect_alone(server_address))
+
+    def _start(self, connect: Callable[[], polyrail.Store]) -> int:
+        try:
+            if self._client is not None:
+                raise polyrail.InvalidError("the store is set up already")
+            self._client = Client(connect())
+        except polyrail.Error as error:
+            log.error("setup failed: %s", error)
+            return INVALID if isinstance(error, ValueError) else FAILED
+        return 0
+
+    def get_hostname(self) -> str:
+        return self._ready.store.name
+
+    def health_check(self) -> int:
+        try:
+            self._ready.store.status()
+        except polyrail.Error:
+            return _NOT_SET_UP if self._client is None else _NO_MASTER
+        return _HEALTHY
+
+    def close(self) -> int:
+        client, self._client = self._client, None
+        if client is not None:
+            client.store.close()
+            client.mounts.clear()
+        return 0
+
+    # Memory
+
+    def register_buffer(self, buffer_ptr: int, size: int) -> int:
+        return _attempt("register_buffer", INVALID, lambda: self._ready.calls.register(buffer_ptr, size))
+
+    def unregister_buffer(self, buffer_ptr: int) -> int:
+        return _attempt("unregister_buffer", INVALID, lambda: self._ready.calls.deregister(buffer_ptr))
+
+    def allocate_and_mount_segment(self, size: int, protocol: str = "tcp", location: str = "") -> dict[str, Any]:
+        result = _mount(size, location, lambda: self._ready.mounts.allocate(size))
+        return result | {"allocated_size": 0 if result["ret"] else size}
+
+    def mount_segment(
+        self, path: str | int, size: int, offset: int | str = 0, protocol: str = "tcp", location: str = ""
+    ) -> dict[str, Any]:
+        """Lends part of a file; or, as `mount_segment(address, size, protocol, location)`, the caller's memory."""
+        if isinstance(path, int):
+            location = protocol if isinstance(offset, str) and not location else location
+            return _mount(size, location, lambda: self._ready.mounts.lend_address(path, size))
+        return _mount(size, location, lambda: self._ready.mounts.lend_file(path, size, int(offset)))
+
+    def unmount_segment(self, segment_ids: Iterable[str], grace_period_seconds: int = 0) -> int:
+        """Returns once the objects have moved to other mounts, so it needs no grace period."""
+        return _attempt("unmounting", FAILED, lambda: self._ready.mounts.unmount(segment_ids))
+
+    unmount_and_free_segment = unmount_segment
+
+    # Looking up and removing
+
+    def is_exist(self, key: str) -> int:
+        return self._ready.calls.exists([key])[0]
+
+    def batch_is_exist(self, keys: Keys) -> list[int]:
+        return self._ready.calls.exists(keys)
+
+    def batch_probe_key(self, keys: Keys) -> list[int]:
+        return self._ready.calls.probe(keys)
+
+    def get_size(self, key: str) -> int:
+        return self._ready.calls.sizes([key])[0]
+
+    def get_replica_desc(self, key: str) -> list[ReplicaDescriptor]:
+        return self.batch_get_replica_desc([key]).get(key, [])
+
+    def batch_get_replica_desc(self, keys: Keys) -> dict[str, list[ReplicaDescriptor]]:
+        keys = list(keys)
+        return {
+            key: [ReplicaDescriptor(Descriptor(found[0], address, holder)) for holder, address in found[1]]
+            for key, found in zip(keys, self._ready.calls.describe(keys), strict=True)
+            if found
+        }
+
+    def remove(self, key: str, force: bool = False) -> int:
+        return self._ready.calls.remove([key])[0]
+
+    def batch_remove(self, keys: Keys, force: bool = False) -> list[int]:
+        return self._ready.calls.remove(keys)
+
+    def remove_by_regex(self, regex_pattern: str, force: bool = False) -> int:
+        return self._ready.calls.remove_matching(regex_pattern)
+
+    def remove_all(self, force: bool = False) -> int:
+        return self._ready.calls.remove_matching("")
+
+    # Values as Python objects
+
+    def put(self, key: str, value: object, config: ReplicateConfig = PLAIN) -> int:
+        return self._ready.calls.put([key], [value], config._options(replace=False))[0]
+
+    def put_parts(self, key: str, *parts: object, config: ReplicateConfig = PLAIN) -> int:
+        return self.put(key, parts, config)
+
+    def put_batch(self, keys: Keys, values: Iterable[object], config: ReplicateConfig = PLAIN) -> int:
+        return min(self._ready.calls.put(keys, values, config._options(replace=False)), default=0)
+
+    def upsert(self, key: str, value: object, config: ReplicateConfig = PLAIN) -> int:
+        return self.upsert_batch([key], [value], config)
+
+    def upsert_parts(self, key: str, *parts: object, config: ReplicateConfig = PLAIN) -> int:
+        return self.upsert(key, parts, config)
+
+    def upsert_batch(self, keys: Keys, values: Iterable[object], config: ReplicateConfig = PLAIN) -> int:
+        return min(self._ready.calls.put(keys, values, config._options(replace=True)), default=0)
+
+    def get(self, key: str) -> bytes:
+        return self._ready.calls.get([key])[0]
+
+    def get_batch(self, keys: Keys) -> list[bytes]:
+        return self._ready.calls.get(keys)
+
+    def get_buffer(self, key: str) -> BufferHandle | None:
+        return self._ready.calls.get_values([key])[0]
+
+    def batch_get_buffer(self, keys: Keys) -> list[BufferHandle | None]:
+        return self._ready.calls.get_values(keys)
+
+    # Values at raw addresses
+
+    def put_from(self, key: str, buffer_ptr: int, size: int, config: ReplicateConfig = PLAIN) -> int:
+        return self.batch_put_from([key], [buffer_ptr], [size], config)[0]
+
+    def put_from_with_metadata(
+        self,
+        key: str,
+        buffer_ptr: int,
+        metadata_buffer_ptr: int,
+        size: int,
+        metadata_size: int,
+        config: ReplicateConfig = PLAIN,
+    ) -> int:
+        addresses, sizes = [metadata_buffer_ptr, buffer_ptr], [metadata_size, size]
+        return self.batch_put_from_multi_buffers([key], [addresses], [sizes], config)[0]
+
+    def batch_put_from(
+        self, keys: Keys, buffer_ptrs: Column, sizes: Column, config: ReplicateConfig = PLAIN
+    ) -> list[int]:
+        return self._ready.calls.put_from(keys, buffer_ptrs, sizes, False, config._options(replace=False))
+
+    def batch_put_from_multi_buffers(
+        self, keys: Keys, all_buffer_ptrs: Rows, all_sizes: Rows, config: ReplicateConfig = PLAIN
+    ) -> list[int]:
+        return self._ready.calls.put_from(keys, all_buffer_ptrs, all_sizes, True, config._options(replace=False))
+
+    def upsert_from(self, key: str, buffer_ptr: int, size: int, config: ReplicateConfig = PLAIN) -> int:
+        return self.batch_upsert_from([key], [buffer_ptr], [size], config)[0]
+
+    def batch_upsert_from(
+        self, keys: Keys, buffer_ptrs: Column, sizes: Column, config: ReplicateConfig = PLAIN
+    ) -> list[int]:
+        return self._ready.calls.put_from(keys, buffer_ptrs, sizes, False, config._options(replace=True))
+
+    def get_into(self, key: str, buffer_ptr: int, size: int) -> int:
+        return self.batch_get_into([key], [buffer_ptr], [size])[0]
+
+    def batch_get_into(self, keys: Keys, buffer_ptrs: Column, sizes: Column) -> list[int]:
+        return self._ready.calls.get_into(keys, buffer_ptrs, sizes, False)
+
+    def batch_get_into_multi_buffers(
+        self, keys: Keys, all_buffer_ptrs: Rows, all_sizes: Rows, prefer_alloc_in_same_node: bool = False
+    ) -> list[int]:
+        return self._ready.calls.get_into(keys, all_buffer_ptrs, all_sizes, True)
+
+
+def _attempt(what: str, code: int, call: Callable[[], object]) -> int:
+    try:
+        call()
+    except (polyrail.Error, OSError, OverflowError, ValueError) as error:
+        log.error("%s failed: %s", what, error)
+        return code
+    return 0
+
+
+def _mount(size: int, location: str, mount: Callable[[], str]) -> dict[str, Any]:
+    ids = []
+
+    def check_and_mount() -> None:
+        if size <= 0:
+            raise polyrail.InvalidError(f"a segment cannot have {size} bytes")
+        if location not in ("", "*") and not location.startswith("cpu"):
+            raise polyrail.InvalidError(f"only host memory can be mounted, not {location!r}")
+        ids.append(mount())
+
+    return {"ret": _attempt("mounting", FAILED, check_and_mount), "segment_ids": ids}

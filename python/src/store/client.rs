@@ -1,0 +1,340 @@
+//! The base of `polyrail.Store`.
+
+use std::sync::Arc;
+
+use polyrail::Settings;
+use polyrail_store::{ErrorKind, Get, Master, MasterOptions, Put, PutOptions, State, Store, Stored};
+use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyTuple};
+
+use super::mount::Mount;
+use super::registry::{source, target};
+use super::session::Session;
+use super::value::Value;
+use super::{arguments, exception};
+use crate::engine::Engine;
+use crate::error::{Error, Result};
+use crate::memory::Memory;
+use crate::wait;
+
+/// What a client with a master of its own lends unless told otherwise.
+const FIRST_TRY_BYTES: usize = 256 << 20;
+
+pub type Outcomes<T> = Vec<polyrail_store::Result<T>>;
+type Objects<'py> = Vec<Bound<'py, PyAny>>;
+
+/// The calls of `polyrail.Store` that need no other package.
+#[pyclass(frozen, subclass, weakref, module = "polyrail._native")]
+pub struct StoreClient {
+    pub session: Arc<Session>,
+    /// Where its master is, for other clients.
+    #[pyo3(get)]
+    master: String,
+}
+
+#[pymethods]
+impl StoreClient {
+    #[new]
+    #[pyo3(signature = (
+        master=None, *, lend=None, name=None, listen=None, engine=None, token=None, timeout=None, master_wait=None
+    ))]
+    #[expect(clippy::too_many_arguments, reason = "they are keywords in Python")]
+    fn new(
+        py: Python<'_>,
+        master: Option<String>,
+        lend: Option<&Bound<'_, PyAny>>,
+        name: Option<String>,
+        listen: Option<String>,
+        engine: Option<&Engine>,
+        token: Option<String>,
+        timeout: Option<f64>,
+        master_wait: Option<f64>,
+    ) -> Result<StoreClient> {
+        polyrail::init_logging();
+        if engine.is_some() && listen.is_some() {
+            return Err(Error::invalid("give an engine, or an address for a new one to listen on, but not both"));
+        }
+        let mut settings = Settings::from_env()?;
+        settings.token = token.or(settings.token);
+        settings.timeout = timeout.map_or(Ok(settings.timeout), wait::duration)?;
+        let lend = lend.map_or(Ok(if master.is_none() { FIRST_TRY_BYTES } else { 0 }), arguments::size)?;
+
+        let (master, embedded) = match master {
+            Some(master) => (master, None),
+            None => {
+                let mut options = MasterOptions::new("127.0.0.1:0")?;
+                (options.state, options.token) = (State::Memory, settings.token.clone());
+                let embedded = py.detach(|| Master::start(options))?;
+                (embedded.address().to_string(), Some(embedded))
+            }
+        };
+        let mut builder = Store::builder(&master).settings(settings);
+        if let Some(name) = name {
+            builder = builder.name(name);
+        }
+        if let Some(listen) = listen {
+            builder = builder.listen(listen);
+        }
+        if let Some(engine) = engine {
+            builder = builder.engine(engine.core.engine.clone());
+        }
+        if let Some(seconds) = master_wait {
+            builder = builder.master_wait(wait::duration(seconds)?);
+        }
+        let (store, lent) = wait::aside(py, move || {
+            Ok(builder.connect().and_then(|store| {
+                let lent = (lend > 0).then(|| store.mount(lend)).transpose()?;
+                Ok((store, lent))
+            }))
+        })??;
+        let core = engine.map(|engine| engine.core.clone());
+        Ok(StoreClient { session: Session::new(store, lent, embedded, core), master })
+    }
+
+    /// Its name as a holder.
+    #[getter]
+    fn name(&self) -> &str {
+        self.store().name()
+    }
+
+    /// Lends new memory of a size, or an array, tensor or buffer, for as long as the returned handle is kept.
+    fn mount(&self, memory: &Bound<'_, PyAny>) -> Result<Mount> {
+        Mount::new(&self.session, memory)
+    }
+
+    /// Unmounts several mounts gracefully, and moves nothing from one of them to another.
+    fn unmount<'py>(&self, py: Python<'py>, mounts: Vec<Bound<'py, Mount>>) -> Result<Bound<'py, PyAny>> {
+        Mount::unmount_all(py, &self.session, &mounts.iter().map(Bound::get).collect::<Vec<_>>())
+    }
+
+    /// Keeps memory ready, so that puts and gets move it, and every view of it, without a copy.
+    fn register(&self, memory: &Bound<'_, PyAny>) -> Result<()> {
+        let Memory { address, len, owner, .. } = Memory::of(memory)?;
+        // SAFETY: `owner` keeps the memory in place.
+        unsafe { self.session.registry.add(memory.py(), self.store().engine(), address as u64, len as u64, owner) }
+    }
+
+    /// Undoes `register`, and lets the object go.
+    fn deregister(&self, memory: &Bound<'_, PyAny>) -> Result<()> {
+        self.session.registry.remove(memory.py(), Memory::of(memory)?.address as u64)
+    }
+
+    /// Stores the bytes of a buffer, an array or a tensor, or of a list of them. False if an earlier value stays.
+    #[pyo3(signature = (key, value, *, replace=false, replicas=1, pin=None, prefer=None))]
+    fn put(
+        &self,
+        key: &str,
+        value: &Bound<'_, PyAny>,
+        replace: bool,
+        replicas: usize,
+        pin: Option<&str>,
+        prefer: Option<Vec<String>>,
+    ) -> Result<bool> {
+        let options = arguments::put_options(replicas, pin, prefer.unwrap_or_default(), replace)?;
+        Ok(put(value.py(), &self.session, &[key], &[arguments::parts(value)?], &options).remove(0)?)
+    }
+
+    #[pyo3(signature = (keys, values, *, replace=false, replicas=1, pin=None, prefer=None, return_exceptions=false))]
+    #[expect(clippy::too_many_arguments, reason = "they are keywords in Python")]
+    fn put_many<'py>(
+        &self,
+        keys: &Bound<'py, PyAny>,
+        values: &Bound<'py, PyAny>,
+        replace: bool,
+        replicas: usize,
+        pin: Option<&str>,
+        prefer: Option<Vec<String>>,
+        return_exceptions: bool,
+    ) -> Result<Objects<'py>> {
+        let options = arguments::put_options(replicas, pin, prefer.unwrap_or_default(), replace)?;
+        let (py, keys, values) = (keys.py(), arguments::keys(keys)?, arguments::each(values, arguments::parts)?);
+        arguments::one_for_each_key(keys.len(), values.len())?;
+        objects(py, put(py, &self.session, &keys, &values, &options), return_exceptions)
+    }
+
+    fn get(&self, py: Python<'_>, key: &str) -> Result<Vec<u8>> {
+        Ok(py.detach(|| self.store().get(key))?)
+    }
+
+    fn get_range(&self, py: Python<'_>, key: &str, offset: u64, length: usize) -> Result<Vec<u8>> {
+        Ok(py.detach(|| self.store().get_range(key, offset, length))?)
+    }
+
+    /// The values, with `None` for each missing key.
+    #[pyo3(signature = (keys, *, return_exceptions=false))]
+    fn get_many<'py>(&self, keys: &Bound<'py, PyAny>, return_exceptions: bool) -> Result<Objects<'py>> {
+        let (py, keys) = (keys.py(), arguments::keys(keys)?);
+        let values = py.detach(|| self.store().get_many(&keys)).into_iter();
+        objects(py, values.map(|value| value.map(|bytes| PyBytes::new(py, &bytes))), return_exceptions)
+    }
+
+    fn _get_value(&self, py: Python<'_>, key: &str) -> Result<Value> {
+        Ok(self.get(py, key)?.into())
+    }
+
+    /// Reads the value into `out`, or with `offset` fills `out` from there on. Gives the number of bytes read.
+    #[pyo3(signature = (key, out, *, offset=None))]
+    fn get_into(&self, key: &str, out: &Bound<'_, PyAny>, offset: Option<u64>) -> Result<u64> {
+        Ok(self.fill(out.py(), &[key], &[arguments::parts(out)?], offset)?.remove(0)?)
+    }
+
+    /// The numbers of bytes read, with `None` for each missing key.
+    #[pyo3(signature = (keys, outs, *, offset=None, return_exceptions=false))]
+    fn get_many_into<'py>(
+        &self,
+        keys: &Bound<'py, PyAny>,
+        outs: &Bound<'py, PyAny>,
+        offset: Option<u64>,
+        return_exceptions: bool,
+    ) -> Result<Objects<'py>> {
+        let (py, keys, outs) = (keys.py(), arguments::keys(keys)?, arguments::each(outs, arguments::parts)?);
+        arguments::one_for_each_key(keys.len(), outs.len())?;
+        objects(py, self.fill(py, &keys, &outs, offset)?, return_exceptions)
+    }
+
+    fn __contains__(&self, py: Python<'_>, key: &str) -> Result<bool> {
+        Ok(py.detach(|| self.store().exists(key))?)
+    }
+
+    /// Whether each key has a value. Those that do are evicted later, since they are likely to be read next.
+    #[pyo3(signature = (keys, *, return_exceptions=false))]
+    fn exists_many<'py>(&self, keys: &Bound<'py, PyAny>, return_exceptions: bool) -> Result<Objects<'py>> {
+        let (py, keys) = (keys.py(), arguments::keys(keys)?);
+        objects(py, py.detach(|| self.store().exists_many(&keys)), return_exceptions)
+    }
+
+    fn size(&self, py: Python<'_>, key: &str) -> Result<u64> {
+        Ok(py.detach(|| self.store().size(key))?)
+    }
+
+    /// The sizes, with `None` for each missing key.
+    #[pyo3(signature = (keys, *, return_exceptions=false))]
+    fn size_many<'py>(&self, keys: &Bound<'py, PyAny>, return_exceptions: bool) -> Result<Objects<'py>> {
+        let (py, keys) = (keys.py(), arguments::keys(keys)?);
+        objects(py, py.detach(|| self.store().size_many(&keys)), return_exceptions)
+    }
+
+    /// Removes an object, pinned or not. False if there was none.
+    fn remove(&self, py: Python<'_>, key: &str) -> Result<bool> {
+        Ok(was_there(py.detach(|| self.store().remove(key)))?)
+    }
+
+    #[pyo3(signature = (keys, *, return_exceptions=false))]
+    fn remove_many<'py>(&self, keys: &Bound<'py, PyAny>, return_exceptions: bool) -> Result<Objects<'py>> {
+        let (py, keys) = (keys.py(), arguments::keys(keys)?);
+        objects(py, py.detach(|| self.store().remove_many(&keys)).into_iter().map(was_there), return_exceptions)
+    }
+
+    /// Removes each object with a regular expression in some part of its key, and counts them.
+    fn remove_matching(&self, py: Python<'_>, pattern: &str) -> Result<u64> {
+        Ok(py.detach(|| self.store().remove_matching(pattern))?)
+    }
+
+    /// The objects with a regular expression in some part of their keys, in order.
+    #[pyo3(signature = (pattern=""))]
+    fn objects<'py>(&self, py: Python<'py>, pattern: &str) -> Result<Objects<'py>> {
+        let listed = py.detach(|| self.store().list(pattern))?.into_iter();
+        let class = py.import("polyrail.records")?.getattr("Listed")?;
+        listed.map(|it| Ok(class.call1((it.key, it.size, it.replicas, arguments::pin_name(it.pin)))?)).collect()
+    }
+
+    /// The pool's figures, as `polyrail store status --json` gives them.
+    fn status<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyAny>> {
+        let status = serde_json::to_string(&py.detach(|| self.store().status())?);
+        let status = status.map_err(|error| PyRuntimeError::new_err(error.to_string()))?;
+        Ok(py.import("json")?.call_method1("loads", (status,))?)
+    }
+
+    /// Leaves the store. Its mounts go at once, without moving their objects.
+    fn close(&self, py: Python<'_>) {
+        self.session.close(py);
+    }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, _exception: &Bound<'_, PyTuple>) {
+        self.close(_exception.py());
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<polyrail.Store {:?} of {:?}>", self.name(), self.master)
+    }
+}
+
+impl StoreClient {
+    fn store(&self) -> &Store {
+        &self.session.store
+    }
+
+    fn fill(
+        &self,
+        py: Python<'_>,
+        keys: &[impl AsRef<str> + Sync],
+        outs: &[Vec<Memory>],
+        offset: Option<u64>,
+    ) -> Result<Outcomes<u64>> {
+        arguments::check_targets(outs)?;
+        let regions = self.session.registry.regions();
+        // SAFETY: `check_targets` found the memory writable and disjoint.
+        let target = |part| unsafe { target(&regions, part) };
+        Ok(py.detach(|| {
+            let gets = keys.iter().zip(outs).map(|(key, parts)| match offset {
+                None => Get::new(key.as_ref(), parts.iter().map(target)),
+                Some(mut next) => Get::ranges(
+                    key.as_ref(),
+                    parts.iter().map(|part| {
+                        let start = next;
+                        next = next.saturating_add(part.len as u64);
+                        (start, target(part))
+                    }),
+                ),
+            });
+            let found = self.store().get_into(&mut gets.collect::<Vec<_>>());
+            found.into_iter().map(|found| found.map(|found| found.bytes)).collect()
+        }))
+    }
+}
+
+/// For each key, whether its value was written.
+pub fn put(
+    py: Python<'_>,
+    session: &Session,
+    keys: &[impl AsRef<str> + Sync],
+    values: &[Vec<Memory>],
+    options: &PutOptions,
+) -> Outcomes<bool> {
+    let regions = session.registry.regions();
+    py.detach(|| {
+        let pairs = keys.iter().zip(values);
+        let puts = pairs.map(|(key, parts)| Put::new(key.as_ref(), parts.iter().map(|part| source(&regions, part))));
+        let stored = session.store.put_many(&puts.collect::<Vec<_>>(), options);
+        stored.into_iter().map(|stored| stored.map(|stored| matches!(stored, Stored::Written))).collect()
+    })
+}
+
+fn was_there(removal: polyrail_store::Result<()>) -> polyrail_store::Result<bool> {
+    match removal {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+        removal => removal.map(|()| true),
+    }
+}
+
+/// A missing key gives `None`. Another failure is raised, or else takes its key's place.
+fn objects<'py, T: IntoPyObject<'py>>(
+    py: Python<'py>,
+    outcomes: impl IntoIterator<Item = polyrail_store::Result<T>>,
+    return_exceptions: bool,
+) -> Result<Objects<'py>> {
+    let object = |outcome: polyrail_store::Result<T>| match outcome {
+        Ok(value) => Ok(value.into_bound_py_any(py)?),
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(py.None().into_bound(py)),
+        Err(error) if return_exceptions => Ok(exception(py, &error)?),
+        Err(error) => Err(error.into()),
+    };
+    outcomes.into_iter().map(object).collect()
+}
