@@ -1,7 +1,8 @@
-"""A torch tensor as a value: a safetensors file with one entry."""
+"""Torch tensors. As a value, one is a safetensors file with one entry."""
 
 import json
 import math
+import sys
 from typing import Any
 
 from polyrail.errors import InvalidError
@@ -18,6 +19,17 @@ _TYPES = {
     "float8_e5m2": "F8_E5M2",
     "complex64": "C64",
 }
+
+
+def export_from_gpu(tensor: Any) -> object:
+    """The DLPack capsule of a CUDA tensor, once the kernels queued so far on torch's current stream have run."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(tensor, torch.Tensor):
+        return tensor.__dlpack__()
+    # torch exports only from its current device.
+    with torch.cuda.device(tensor.device):
+        torch.cuda.current_stream().synchronize()
+        return tensor.__dlpack__()
 
 
 def encode(tensor: Any) -> tuple[bytes, Any]:

@@ -63,7 +63,7 @@ class EarlierFailedError(Error):
 
 
 class FaultError(Error):
-    """The memory behind a region is not mapped."""
+    """What is behind a region failed: memory is not mapped, a file is short, a disk is full, or a GPU has failed."""
 
 
 class ClosedError(Error):

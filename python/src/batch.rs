@@ -1,5 +1,6 @@
 //! `polyrail.Batch`.
 
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 
 use crate::error::{Error, Result};
@@ -30,15 +31,25 @@ impl Batch {
     }
 
     /// Adds ranges. Offsets and lengths are in bytes: each is a number, or a list or array with one for each range.
+    /// For `Engine.copy`, `remote` is a `Region` too.
     fn add(
         &mut self,
         local: &Region,
         local_offsets: Column,
-        remote: &RemoteRegion,
+        remote: &Bound<'_, PyAny>,
         remote_offsets: Column,
         lengths: Column,
     ) -> Result<()> {
         let local = local.local_end(self.write)?;
+        let own;
+        let remote = match (remote.cast::<RemoteRegion>(), remote.cast::<Region>()) {
+            (Ok(remote), _) => &remote.get().0,
+            (_, Ok(region)) => {
+                own = region.get().local_end(!self.write)?.copy_descriptor();
+                &own
+            }
+            _ => return Err(PyTypeError::new_err("the remote end must be a RemoteRegion or a Region").into()),
+        };
         let counts: Vec<_> = [&local_offsets, &remote_offsets, &lengths].into_iter().filter_map(Column::len).collect();
         let count = counts.first().copied().unwrap_or(1);
         if counts.iter().any(|&other| other != count) {
@@ -47,7 +58,7 @@ impl Batch {
         let ranges =
             || (0..count).map(|i| (local_offsets.at(i) as usize, remote_offsets.at(i), lengths.at(i) as usize));
         let push_all = |batch: &mut polyrail::Batch| {
-            ranges().try_for_each(|(near, far, len)| batch.push(local, near, &remote.0, far, len))
+            ranges().try_for_each(|(near, far, len)| batch.push(local, near, remote, far, len))
         };
         // A trial run first, so that a bad range leaves the batch as it was.
         if count > 1 {

@@ -1,4 +1,4 @@
-//! Host memory behind a DLPack object, such as a torch tensor.
+//! The memory behind a DLPack object, such as a torch tensor.
 
 use std::ffi::c_void;
 
@@ -11,6 +11,8 @@ use crate::memory::{Memory, not_contiguous};
 
 /// `kDLCPU`, `kDLCUDAHost` and `kDLROCMHost`.
 const HOST_DEVICES: [i32; 3] = [1, 3, 11];
+/// `kDLCUDA` and `kDLCUDAManaged`.
+const CUDA_DEVICES: [i32; 2] = [2, 13];
 const READ_ONLY: u64 = 1;
 const COPIED: u64 = 2;
 
@@ -55,16 +57,18 @@ pub fn memory(object: &Bound<'_, PyAny>) -> Result<Memory> {
         // SAFETY: a capsule of this name points to a structure that starts with a tensor, and keeps it alive.
         (unsafe { capsule.pointer_checked(Some(c"dltensor"))?.cast::<Tensor>().as_ref() }, 0)
     };
-    if !HOST_DEVICES.contains(&tensor.device_type) {
-        let device = tensor.device_type;
-        return Err(Error::invalid(format!("only host memory can be registered, not DLPack device type {device}")));
-    }
+    let gpu = match tensor.device_type {
+        device if HOST_DEVICES.contains(&device) => None,
+        device if CUDA_DEVICES.contains(&device) => Some(tensor.device_id as u32),
+        device => return Err(Error::invalid(format!("DLPack device type {device} is neither host nor CUDA memory"))),
+    };
     if flags & COPIED != 0 {
         return Err(Error::invalid("the object exported a copy of its memory, which peers would change in vain"));
     }
     Ok(Memory {
         address: tensor.data as usize + tensor.byte_offset as usize,
         len: contiguous_bytes(tensor).ok_or_else(not_contiguous)?,
+        gpu,
         writable: flags & READ_ONLY == 0,
         owner: Box::new(capsule.unbind()),
     })
@@ -72,9 +76,12 @@ pub fn memory(object: &Bound<'_, PyAny>) -> Result<Memory> {
 
 fn export<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyCapsule>> {
     let py = object.py();
+    let is_set = |flag| object.getattr_opt(flag)?.map_or(Ok(false), |flag| flag.is_truthy());
     // torch exports no tensor that tracks gradients; a detached one shares its memory.
-    let tracked = object.getattr_opt("requires_grad")?.map_or(Ok(false), |flag| flag.is_truthy())?;
-    let object = if tracked { object.call_method0("detach")? } else { object.clone() };
+    let object = if is_set("requires_grad")? { object.call_method0("detach")? } else { object.clone() };
+    if is_set("is_cuda")? {
+        return Ok(py.import("polyrail._tensors")?.call_method1("export_from_gpu", (object,))?.cast_into()?);
+    }
     let capsule = match object.call_method("__dlpack__", (), Some(&[("max_version", (1, 0))].into_py_dict(py)?)) {
         Err(error) if error.is_instance_of::<PyTypeError>(py) => object.call_method0("__dlpack__"),
         capsule => capsule,

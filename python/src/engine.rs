@@ -6,17 +6,20 @@ use std::time::Duration;
 
 use polyrail::{Card, ErrorKind, Rights, Settings};
 use pyo3::call::PyCallArgs;
+use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyString, PyTuple};
 
+use crate::batch::Batch;
 use crate::error::{Error, Result};
 use crate::integers::integer;
 use crate::lifetime::Core;
-use crate::memory::{Memory, keep_across_fork};
+use crate::memory::{Memory, keep_across_fork, register};
 use crate::peer::Peer;
 use crate::region::{Origin, Region, parse_rights};
-use crate::wait;
+use crate::transfer::Transfer;
 use crate::watch::{Outcome, Watch};
+use crate::{file, wait};
 
 /// One participant: it registers memory, meets peers and receives notifications.
 #[pyclass(frozen, weakref, module = "polyrail")]
@@ -93,31 +96,70 @@ impl Engine {
     #[pyo3(signature = (memory, *, rights=None, label=None))]
     fn register(&self, memory: &Bound<'_, PyAny>, rights: Option<&str>, label: Option<&str>) -> Result<Region> {
         let py = memory.py();
-        let Memory { address, len, writable, owner } = Memory::of(memory)?;
+        let Memory { address, len, gpu, writable, owner } = Memory::of(memory)?;
         let rights = parse_rights(rights.unwrap_or(if writable { "rw" } else { "r" }))?;
         if !writable && matches!(rights, Rights::Write | Rights::ReadWrite) {
             return Err(Error::refused(ErrorKind::Denied, "the memory is read-only, so peers can only be given \"r\""));
         }
         let region = py.detach(|| {
             // SAFETY: `owner` keeps the memory in place, and `Core` holds it until the region is revoked.
-            labelled(unsafe { self.core.engine.register_raw(address as *mut u8, len, rights, ()) }, label)
+            labelled(unsafe { register(&self.core.engine, gpu, address, len, rights) }, label)
         })?;
         self.core.keep(&region, owner);
         Ok(Region::new(&self.core, region, if writable { Origin::Writable } else { Origin::ReadOnly }))
     }
 
-    /// Allocates zeroed memory and registers it. `size` is in bytes, or text such as `"64MiB"`.
-    #[pyo3(signature = (size, *, rights="rw", label=None))]
-    fn allocate(&self, size: &Bound<'_, PyAny>, rights: &str, label: Option<&str>) -> Result<Region> {
+    /// Registers part of an open file, by default up to its end. `file` may be closed afterwards.
+    #[pyo3(signature = (file, *, offset=0, length=None, rights=None, label=None))]
+    fn register_file(
+        &self,
+        file: &Bound<'_, PyAny>,
+        offset: u64,
+        length: Option<u64>,
+        rights: Option<&str>,
+        label: Option<&str>,
+    ) -> Result<Region> {
+        let py = file.py();
+        // SAFETY: `file` is alive.
+        let (file, access) = match unsafe { ffi::PyObject_AsFileDescriptor(file.as_ptr()) } {
+            -1 => return Err(PyErr::fetch(py).into()),
+            descriptor => file::borrow(descriptor)?,
+        };
+        let rights = rights.map_or(Ok(access), parse_rights)?;
+        let end = match length {
+            Some(length) => offset.saturating_add(length),
+            None => py.detach(|| file.metadata()).map_err(PyErr::from)?.len(),
+        };
+        let region = py.detach(|| labelled(self.core.engine.register_file(&file, offset..end, rights), label))?;
+        self.core.keep(&region, Box::new(()));
+        Ok(Region::new(&self.core, region, Origin::Writable))
+    }
+
+    /// Allocates zeroed memory, on the host or a GPU, and registers it. `size` is in bytes, or text such as `"64MiB"`.
+    #[pyo3(signature = (size, *, gpu=None, rights="rw", label=None))]
+    fn allocate(&self, size: &Bound<'_, PyAny>, gpu: Option<u32>, rights: &str, label: Option<&str>) -> Result<Region> {
         let len = match size.cast::<PyString>() {
             Ok(text) => polyrail::parse_size(text.to_str()?)?,
             Err(_) => integer(size)?,
         };
         let rights = parse_rights(rights)?;
-        let region = size.py().detach(|| labelled(self.core.engine.allocate(len as usize, rights), label))?;
-        keep_across_fork(&region);
+        let engine = &self.core.engine;
+        let region = size.py().detach(|| match gpu {
+            Some(gpu) => labelled(engine.allocate_gpu(gpu, len as usize, rights), label),
+            None => labelled(engine.allocate(len as usize, rights).inspect(keep_across_fork), label),
+        })?;
         self.core.keep(&region, Box::new(()));
-        Ok(Region::new(&self.core, region, Origin::Allocated))
+        Ok(Region::new(&self.core, region, if gpu.is_some() { Origin::AllocatedOnGpu } else { Origin::Allocated }))
+    }
+
+    /// Starts a batch between this engine's own regions, such as memory and a file.
+    #[pyo3(signature = (batch, *, timeout=None))]
+    fn copy(&self, batch: &Bound<'_, Batch>, timeout: Option<f64>) -> Result<Transfer> {
+        let mut ranges = batch.try_borrow().map_err(PyErr::from)?.batch.clone();
+        if let Some(timeout) = timeout {
+            ranges.set_timeout(wait::duration(timeout)?);
+        }
+        Ok(Transfer::plain(&self.core, batch.py().detach(|| self.core.engine.copy(&ranges))?))
     }
 
     /// Finds the engine that listens at `host:port` now.

@@ -9,6 +9,7 @@ mod compat;
 mod dlpack;
 mod engine;
 mod error;
+mod file;
 mod integers;
 mod lifetime;
 mod memory;
@@ -40,7 +41,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         batch::Batch,
-        compat::{Directory, Job, LocalMap, PreparedList, RemoteMap, Request, flatten_triples, read_manifest},
+        compat::{Directory, FileMap, Job, LocalMap, PreparedList, RemoteMap, Request, flatten_triples, read_manifest},
         engine::Engine,
         lifetime::close_all,
         peer::Peer,

@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_char};
 
+use polyrail::{Engine, Region, Rights};
 use pyo3::exceptions::PyTypeError;
 use pyo3::ffi;
 use pyo3::prelude::*;
@@ -9,10 +10,12 @@ use pyo3::prelude::*;
 use crate::dlpack;
 use crate::error::{Error, Result};
 
-/// Host memory that stays valid while `owner` lives.
+/// Memory that stays valid while `owner` lives.
 pub struct Memory {
     pub address: usize,
     pub len: usize,
+    /// The GPU that it is on, in which case the CPU must not touch it.
+    pub gpu: Option<u32>,
     pub writable: bool,
     pub owner: Box<dyn Send + Sync>,
 }
@@ -21,7 +24,11 @@ impl Memory {
     pub fn of(object: &Bound<'_, PyAny>) -> Result<Memory> {
         // SAFETY: `object` is alive.
         if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0 {
-            from_buffer(object)
+            match from_buffer(object) {
+                // Some libraries' arrays are buffers only while they are on the host.
+                Err(Error::Python(_)) if object.hasattr("__dlpack__")? => dlpack::memory(object),
+                memory => memory,
+            }
         } else if object.hasattr("__dlpack__")? {
             dlpack::memory(object)
         } else {
@@ -31,8 +38,28 @@ impl Memory {
     }
 }
 
-/// Lets a forked child keep an allocated region's pages, since arrays that view them would crash it otherwise.
-pub fn keep_across_fork(region: &polyrail::Region) {
+/// Registers memory on `gpu`, or without one wherever it turns out to be.
+///
+/// # Safety
+/// As for [`Engine::register_raw`].
+pub unsafe fn register(
+    engine: &Engine,
+    gpu: Option<u32>,
+    address: usize,
+    len: usize,
+    rights: Rights,
+) -> polyrail::Result<Region> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match gpu {
+            Some(gpu) => engine.register_gpu(gpu, address as *mut u8, len, rights, ()),
+            None => engine.register_raw(address as *mut u8, len, rights, ()),
+        }
+    }
+}
+
+/// Lets a forked child keep the pages of allocated host memory, since arrays that view them would crash it otherwise.
+pub fn keep_across_fork(region: &Region) {
     // SAFETY: the advice changes no contents, and the range is the region's own mapping.
     unsafe { libc::madvise(region.as_ptr().cast(), region.len(), libc::MADV_DOFORK) };
 }
@@ -58,7 +85,7 @@ fn from_buffer(object: &Bound<'_, PyAny>) -> Result<Memory> {
         return Err(Error::invalid("the array holds Python objects, whose bytes mean nothing to a peer"));
     }
     let (address, len, writable) = (view.buf as usize, view.len as usize, view.readonly == 0);
-    Ok(Memory { address, len, writable, owner: Box::new(export) })
+    Ok(Memory { address, len, gpu: None, writable, owner: Box::new(export) })
 }
 
 /// A held buffer export. Boxed, because exporters may point into the view itself.

@@ -4,10 +4,10 @@ use std::ffi::c_int;
 use std::sync::Arc;
 
 use polyrail::{ErrorKind, Rights};
-use pyo3::exceptions::PyBufferError;
+use pyo3::exceptions::{PyAttributeError, PyBufferError};
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyDict, PyTuple};
 
 use crate::error::{Error, Result};
 use crate::lifetime::Core;
@@ -28,11 +28,12 @@ fn rights_name(rights: Rights) -> &'static str {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Origin {
     Allocated,
+    AllocatedOnGpu,
     Writable,
     ReadOnly,
 }
 
-/// Registered memory of this engine. An allocated region is also a buffer.
+/// Registered memory or a file, of this engine. Allocated host memory is also a buffer.
 #[pyclass(frozen, weakref, module = "polyrail")]
 pub struct Region {
     core: Arc<Core>,
@@ -45,10 +46,10 @@ impl Region {
         Region { core: core.clone(), region, origin }
     }
 
-    /// The region as the local end of a write, or else of a read. The engine cannot tell that `bytes` is read-only.
-    pub fn local_end(&self, write: bool) -> Result<&polyrail::Region> {
-        if !write && self.origin == Origin::ReadOnly {
-            return Err(Error::refused(ErrorKind::Denied, "the destination of the read is read-only memory"));
+    /// The region as a source, or else as a destination. The engine cannot tell that `bytes` is read-only.
+    pub fn local_end(&self, is_source: bool) -> Result<&polyrail::Region> {
+        if !is_source && self.origin == Origin::ReadOnly {
+            return Err(Error::refused(ErrorKind::Denied, "the destination is read-only memory"));
         }
         Ok(&self.region)
     }
@@ -65,6 +66,26 @@ impl Region {
     #[getter]
     fn rights(&self) -> &'static str {
         rights_name(self.region.rights())
+    }
+
+    /// The GPU that it is on, by CUDA's number.
+    #[getter]
+    fn gpu(&self) -> Option<u32> {
+        self.region.gpu()
+    }
+
+    /// How torch and CuPy view allocated GPU memory. They keep this object, whose memory stays even once revoked.
+    #[getter(__cuda_array_interface__)]
+    fn cuda_array_interface<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        if self.origin != Origin::AllocatedOnGpu {
+            return Err(PyAttributeError::new_err("only a region allocated on a GPU has __cuda_array_interface__"));
+        }
+        let interface = PyDict::new(py);
+        interface.set_item("version", 3)?;
+        interface.set_item("shape", (self.region.len(),))?;
+        interface.set_item("typestr", "|u1")?;
+        interface.set_item("data", (if self.region.is_empty() { 0 } else { self.region.as_ptr().addr() }, false))?;
+        Ok(interface)
     }
 
     /// Deregisters: once it returns, no peer can change the memory.
@@ -91,7 +112,9 @@ impl Region {
 
     unsafe fn __getbuffer__(this: Bound<'_, Self>, view: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
         let Region { region, origin, .. } = this.get();
-        if *origin != Origin::Allocated {
+        if *origin == Origin::AllocatedOnGpu {
+            return Err(PyBufferError::new_err("GPU memory is not a buffer: view it with torch.as_tensor"));
+        } else if *origin != Origin::Allocated {
             return Err(PyBufferError::new_err("only an allocated region is a buffer: use the object you registered"));
         }
         let (base, len) = (region.as_ptr().cast(), region.len() as isize);

@@ -145,10 +145,10 @@ def test_query_memory_is_for_storage(agent):
 
 
 @pytest.mark.ours
-@pytest.mark.parametrize("memory_type", ["VRAM", "FILE", "OBJ", "BLOCK"])
+@pytest.mark.parametrize("memory_type", ["OBJ", "BLOCK"])
 def test_other_memory_is_refused(agent, memory_type):
     memory = payload(1)
-    with raises(bindings.nixlNotSupportedError, "NOT_SUPPORTED.*host memory"):
+    with raises(bindings.nixlNotSupportedError, "NOT_SUPPORTED.*DRAM, VRAM and FILE"):
         agent.register_memory([(at(memory), 16, 0, "")], memory_type)
 
 

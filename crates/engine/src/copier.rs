@@ -10,14 +10,23 @@ use polyrail_proto::wire::Rights;
 use polyrail_proto::{RegionId, Time, limits};
 
 use crate::memory::{Move, carry};
-use crate::region::stale;
+use crate::region::{check_local, stale};
 use crate::shared::Shared;
 use crate::sync::{SPIN, lock, spawn};
 use crate::transfer::Completion;
-use crate::{Effect, Error, ErrorKind, Result};
+use crate::{Effect, Error, ErrorKind, Region, RemoteRegion, Result};
 
 /// What a thread takes at a time. A copy can be stopped, and others get a turn, only between two of these.
 const CHUNK: u64 = 2 << 20;
+
+impl Region {
+    /// Names it as the remote end of a [copy](crate::Engine::copy), which needs no rights. A peer gains nothing by it.
+    pub fn copy_descriptor(&self) -> RemoteRegion {
+        let mut descriptor = self.memory.descriptor();
+        descriptor.rights = if self.memory.backing.writable { Rights::ReadWrite } else { Rights::Read } as u32;
+        RemoteRegion(descriptor)
+    }
+}
 
 pub(crate) struct Copier {
     most_threads: usize,
@@ -200,8 +209,7 @@ fn copy_chunk(shared: &Shared, writes: bool, chunk: &Slice) -> Result<()> {
         let (local, far) = (local?, far?);
         moves.clear();
         for range in run {
-            let wanted = if writes { Rights::Write } else { Rights::Read };
-            let ends = [range.local as usize, far.locate(range.offset, range.len, wanted).map_err(refused(far.id))?];
+            let ends = [range.local as usize, check_local(&far, range.offset, range.len, writes)? as usize];
             moves.push(Move {
                 to: ends[usize::from(writes)],
                 from: ends[usize::from(!writes)],

@@ -10,12 +10,16 @@ use crate::error::{Error, Result};
 pub type LocalRegions = AddressMap<Arc<Region>>;
 pub type RemoteRegions = AddressMap<RemoteRegion>;
 
+/// A descriptor does not say which GPU its region is on, so the drop-ins label it with this and the number.
+pub const GPU_LABEL: &str = "cuda:";
+
 #[derive(Clone)]
 pub struct Entry<R> {
     pub start: u64,
     pub end: u64,
     /// Grows with each registration.
     pub id: u64,
+    pub gpu: Option<u32>,
     pub region: R,
     /// The highest `end` up to this entry, which bounds a backward search among overlapping regions.
     reach: u64,
@@ -23,8 +27,12 @@ pub struct Entry<R> {
 
 impl<R> Entry<R> {
     pub fn new(place: &RemoteRegion, region: R) -> Entry<R> {
-        let start = place.address();
-        Entry { start, end: start.saturating_add(place.len()), id: place.id(), region, reach: 0 }
+        let gpu = place.label().strip_prefix(GPU_LABEL).and_then(|number| number.parse().ok());
+        Entry { gpu, ..Entry::spanning(place.address(), place.len(), place.id(), region) }
+    }
+
+    pub fn spanning(start: u64, len: u64, id: u64, region: R) -> Entry<R> {
+        Entry { start, end: start.saturating_add(len), id, gpu: None, region, reach: 0 }
     }
 }
 
@@ -66,9 +74,34 @@ impl<R> AddressMap<R> {
 
     /// The region that starts at `address` and, if `len` is given, is just that long.
     pub fn exactly(&self, address: u64, len: Option<u64>) -> Option<&Entry<R>> {
+        self.all_exactly(address, len).next()
+    }
+
+    /// Every such region, the oldest first.
+    pub fn all_exactly(&self, address: u64, len: Option<u64>) -> impl Iterator<Item = &Entry<R>> {
         let after = &self.0[self.0.partition_point(|entry| entry.start < address)..];
-        let mut starting = after.iter().take_while(|entry| entry.start == address);
-        starting.find(|entry| len.is_none_or(|len| entry.end - entry.start == len))
+        let starting = after.iter().take_while(move |entry| entry.start == address);
+        starting.filter(move |entry| len.is_none_or(|len| entry.end - entry.start == len))
+    }
+
+    /// Refuses a row of (address, length, device, ...) whose region is not on that GPU.
+    pub fn check_gpus(&self, rows: &[u64], width: usize) -> Result<()> {
+        let mut last: Option<&Entry<R>> = None;
+        for row in rows.chunks_exact(width).filter(|row| row[1] > 0) {
+            let (address, device) = (row[0], row[2]);
+            last =
+                last.filter(|entry| (entry.start..entry.end).contains(&address)).or_else(|| self.holding(address, 1));
+            let place = match last.map(|entry| entry.gpu) {
+                Some(Some(gpu)) if u64::from(gpu) != device => format!("on GPU {gpu}"),
+                Some(None) => "host memory".to_owned(),
+                _ => continue,
+            };
+            return Err(Error::refused(
+                ErrorKind::UnknownRegion,
+                format!("{address:#x} is {place}, not on GPU {device}"),
+            ));
+        }
+        Ok(())
     }
 
     pub fn overlaps(&self, address: u64, len: u64) -> bool {

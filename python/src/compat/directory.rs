@@ -166,7 +166,7 @@ impl Directory {
         let error = match &attempt.progress {
             Progress::Running(_) => return Ok(false),
             Progress::Ended(Ok(())) => {
-                log_moved(order.write, || order.ranges().map(|(_, _, len)| len).sum(), &attempt.remote.peer);
+                log_moved(order.write, || order.ranges().map(|(_, _, len)| len).sum(), attempt.remote.peer.name());
                 return Ok(true);
             }
             Progress::Ended(Err(error)) => error.clone_ref(py),

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use polyrail::{Allocator, ErrorKind, Region, Rights};
 use pyo3::prelude::*;
 
-use super::address_map::{Entry, LocalRegions};
+use super::address_map::{Entry, GPU_LABEL, LocalRegions};
 use super::equal_lengths;
 use super::manifest::Manifest;
 use crate::engine::Engine;
@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::integers::{integer, integers};
 use crate::lifetime::Core;
 use crate::lock;
-use crate::memory::keep_across_fork;
+use crate::memory::{keep_across_fork, register};
 
 /// Below this, a buffer gains too little from being shared memory to be worth a file descriptor.
 const SHARED_FROM: usize = 1 << 20;
@@ -48,14 +48,17 @@ impl LocalMap {
         Arc::make_mut(&mut table.regions).update(|_| true, entries);
     }
 
-    fn register_one(&self, address: u64, len: u64) -> polyrail::Result<Entry<Arc<Region>>> {
+    fn register_one(&self, gpu: Option<u32>, address: u64, len: u64, rights: Rights) -> Result<Entry<Arc<Region>>> {
         // SAFETY: the drop-ins' callers promise that the memory stays valid until they deregister it.
-        let register = |rights| unsafe { self.core.engine.register_raw(address as *mut u8, len as usize, rights, ()) };
-        match register(Rights::ReadWrite) {
+        let register = |rights| unsafe { register(&self.core.engine, gpu, address as usize, len as usize, rights) };
+        let region = match register(rights) {
             Err(error) if error.kind() == ErrorKind::Denied => register(Rights::Read),
             region => region,
+        }?;
+        if let Some(gpu) = region.gpu() {
+            region.set_label(&format!("{GPU_LABEL}{gpu}"))?;
         }
-        .map(entry)
+        Ok(entry(region))
     }
 
     /// The regions that were registered as just these ranges, or at these addresses if there are no lengths.
@@ -82,21 +85,40 @@ impl LocalMap {
         LocalMap { core: engine.core.clone(), table: Mutex::default() }
     }
 
-    /// Registers every range that is not empty, or none.
-    fn register(&self, py: Python<'_>, addresses: &Bound<'_, PyAny>, lengths: &Bound<'_, PyAny>) -> Result<()> {
-        let (ranges, known) = (ranges(addresses, lengths)?, self.regions());
+    /// Registers every range that is not empty, or none. With `gpus`, each must be on its GPU. Peers can use no
+    /// `private` range.
+    #[pyo3(signature = (addresses, lengths, gpus=None, private=false))]
+    fn register(
+        &self,
+        addresses: &Bound<'_, PyAny>,
+        lengths: &Bound<'_, PyAny>,
+        gpus: Option<&Bound<'_, PyAny>>,
+        private: bool,
+    ) -> Result<()> {
+        let (py, ranges, known) = (addresses.py(), ranges(addresses, lengths)?, self.regions());
+        let gpu =
+            |number| u32::try_from(number).map(Some).map_err(|_| Error::invalid(format!("there is no GPU {number}")));
+        let gpus: Vec<_> = match gpus {
+            Some(gpus) => integers(gpus)?.into_iter().map(gpu).collect::<Result<_>>()?,
+            None => vec![None; ranges.len()],
+        };
+        equal_lengths(&[ranges.len(), gpus.len()])?;
+        let rights = if private { Rights::None } else { Rights::ReadWrite };
         let entries = py.detach(move || {
             let mut added = HashMap::new();
             let mut entries = Vec::new();
-            for (address, len) in ranges.into_iter().filter(|&(_, len)| len > 0) {
-                let entry = match known.exactly(address, Some(len)).or(added.get(&(address, len))) {
+            for ((address, len), gpu) in ranges.into_iter().zip(gpus).filter(|&((_, len), _)| len > 0) {
+                let serves = |entry: &&Entry<Arc<Region>>| {
+                    (gpu.is_none() || entry.gpu == gpu) && (private || entry.region.rights() != Rights::None)
+                };
+                let entry = match known.exactly(address, Some(len)).or(added.get(&(address, len))).filter(serves) {
                     Some(entry) => entry.clone(),
-                    None => self.register_one(address, len)?,
+                    None => self.register_one(gpu, address, len, rights)?,
                 };
                 added.insert((address, len), entry.clone());
                 entries.push(entry);
             }
-            polyrail::Result::Ok(entries)
+            Result::Ok(entries)
         })?;
         self.insert(entries);
         Ok(())
@@ -131,6 +153,11 @@ impl LocalMap {
             reach = address.saturating_add(len);
             overlaps.then_some(address)
         }))
+    }
+
+    /// Raises unless each row of `width` numbers names the GPU that its address is on.
+    fn check_gpus(&self, rows: &Bound<'_, PyAny>, width: usize) -> Result<()> {
+        self.regions().check_gpus(&integers(rows)?, width)
     }
 
     /// Allocates a region and gives its address. Deregistering frees it.

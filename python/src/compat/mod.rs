@@ -2,12 +2,14 @@
 
 pub mod address_map;
 mod directory;
+mod files;
 mod local;
 mod manifest;
 mod remote;
 mod request;
 
 pub use directory::{Directory, Job};
+pub use files::FileMap;
 pub use local::LocalMap;
 pub use remote::{RemoteMap, read_manifest};
 pub use request::{PreparedList, Request};
@@ -44,7 +46,7 @@ fn equal_lengths(lengths: &[usize]) -> Result<()> {
 }
 
 /// With `POLYRAIL_LOG=polyrail::compat=debug`, shows that a server's bytes go through Polyrail.
-fn log_moved(write: bool, bytes: impl FnOnce() -> u64, peer: &polyrail::Peer) {
+fn log_moved(write: bool, bytes: impl FnOnce() -> u64, far_end: &str) {
     let (verb, direction) = if write { ("wrote", "to") } else { ("read", "from") };
-    log::debug!(target: "polyrail::compat", "{verb} {} bytes {direction} {:?}", bytes(), peer.name());
+    log::debug!(target: "polyrail::compat", "{verb} {} bytes {direction} {far_end:?}", bytes());
 }

@@ -83,6 +83,11 @@ impl RemoteMap {
         Ok(integers(triples)?.as_chunks().0.iter().all(|&[address, len, _]| regions.holding(address, len).is_some()))
     }
 
+    /// Raises unless each row of `width` numbers names the GPU that its address is on.
+    fn check_gpus(&self, rows: &Bound<'_, PyAny>, width: usize) -> Result<()> {
+        self.regions().check_gpus(&integers(rows)?, width)
+    }
+
     /// Sends a notification without waiting for it.
     fn notify(&self, py: Python<'_>, message: &[u8]) -> Result<()> {
         self.core.see_off(py, || self.peer.notify(message))

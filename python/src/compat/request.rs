@@ -7,9 +7,10 @@ use polyrail::{Batch, Effect, Peer, Prepared, Region, RemoteRegion, Stride, Tran
 use pyo3::prelude::*;
 
 use super::address_map::translate;
-use super::{LocalMap, RemoteMap, equal_lengths, log_moved};
+use super::{FileMap, LocalMap, RemoteMap, equal_lengths, log_moved};
 use crate::error::{Error, Result};
 use crate::integers::integers;
+use crate::lifetime::Core;
 use crate::{batch, lock};
 
 /// Ranges of one side, already translated, to be picked by index.
@@ -18,7 +19,30 @@ pub struct PreparedList(Side);
 
 enum Side {
     Local(Prepared<Region>),
-    Remote(Prepared<RemoteRegion>, Peer),
+    Remote(Prepared<RemoteRegion>, FarEnd),
+}
+
+#[derive(Clone)]
+enum FarEnd {
+    Peer(Peer),
+    /// Files of this engine's own.
+    Files(Arc<Core>),
+}
+
+impl FarEnd {
+    fn submit(&self, batch: &Batch) -> polyrail::Result<Transfer> {
+        match self {
+            FarEnd::Peer(peer) => peer.submit(batch),
+            FarEnd::Files(core) => core.engine.copy(batch),
+        }
+    }
+
+    fn name(&self) -> &str {
+        match self {
+            FarEnd::Peer(peer) => peer.name(),
+            FarEnd::Files(_) => "files",
+        }
+    }
 }
 
 #[pymethods]
@@ -45,7 +69,17 @@ impl PreparedList {
                 Ok(prepared.push_strided(region, Stride { offset, step: run.step }, run.len, run.count)?)
             })
         })?;
-        Ok(PreparedList(Side::Remote(prepared, map.peer.clone())))
+        Ok(PreparedList(Side::Remote(prepared, FarEnd::Peer(map.peer.clone()))))
+    }
+
+    #[staticmethod]
+    fn files(map: &FileMap, rows: &Bound<'_, PyAny>, strided: bool) -> Result<PreparedList> {
+        let (numbers, files) = (integers(rows)?, lock(&map.files));
+        let prepared = each_run(&numbers, strided, Prepared::<RemoteRegion>::new(), |prepared, run| {
+            let file = files.locate(run.device, run.address, run.span)?;
+            Ok(prepared.push_strided(file, Stride { offset: run.address, step: run.step }, run.len, run.count)?)
+        })?;
+        Ok(PreparedList(Side::Remote(prepared, FarEnd::Files(map.core.clone()))))
     }
 }
 
@@ -53,6 +87,7 @@ impl PreparedList {
 struct Run {
     address: u64,
     len: u64,
+    device: u64,
     step: u64,
     count: usize,
     span: u64,
@@ -67,15 +102,27 @@ fn each_run<P>(numbers: &[u64], strided: bool, mut into: P, push: impl Fn(&mut P
             return Err(Error::invalid(format!("descriptor {index} is empty or overlaps itself: {shape}")));
         }
         let span = step.saturating_mul(count - 1).saturating_add(len);
-        push(&mut into, Run { address, len, step, count: count as usize, span })?;
+        push(&mut into, Run { address, len, device: row[2], step, count: count as usize, span })?;
     }
     Ok(into)
 }
 
-/// A batch and its peer. Posting it again costs nothing for each range.
+/// Two lists of (address, length, device) that match in their lengths.
+fn paired(local: &Bound<'_, PyAny>, remote: &Bound<'_, PyAny>) -> Result<[Vec<u64>; 2]> {
+    let lists = [integers(local)?, integers(remote)?];
+    let [near, far] = lists.each_ref().map(|list| list.as_chunks::<3>().0);
+    equal_lengths(&[near.len(), far.len()])?;
+    if let Some(index) = near.iter().zip(far).position(|(near, far)| near[1] != far[1]) {
+        let (near, far) = (near[index][1], far[index][1]);
+        return Err(Error::invalid(format!("descriptor {index} has {near} bytes locally and {far} remotely")));
+    }
+    Ok(lists)
+}
+
+/// A batch and its far end. Posting it again costs nothing for each range.
 #[pyclass(frozen, module = "polyrail._native")]
 pub struct Request {
-    peer: Peer,
+    far_end: FarEnd,
     write: bool,
     /// As NIXL counts them: after merging only if they were picked from prepared lists.
     descriptors: usize,
@@ -98,9 +145,9 @@ struct Posted {
 }
 
 impl Request {
-    fn new(peer: &Peer, write: bool, descriptors: usize, batch: Batch) -> Request {
+    fn new(far_end: FarEnd, write: bool, descriptors: usize, batch: Batch) -> Request {
         let state = State { batch: Some(Arc::new(batch)), posted: None, active: false };
-        Request { peer: peer.clone(), write, descriptors, state: Mutex::new(state) }
+        Request { far_end, write, descriptors, state: Mutex::new(state) }
     }
 
     fn posted(&self) -> Result<Option<Posted>> {
@@ -121,16 +168,31 @@ impl Request {
         remote: &RemoteMap,
         remote_triples: &Bound<'_, PyAny>,
     ) -> Result<Request> {
-        let (near, far) = (integers(local_triples)?, integers(remote_triples)?);
-        let (near, far) = (near.as_chunks::<3>().0, far.as_chunks::<3>().0);
-        equal_lengths(&[near.len(), far.len()])?;
-        if let Some(index) = near.iter().zip(far).position(|(near, far)| near[1] != far[1]) {
-            let (near, far) = (near[index][1], far[index][1]);
-            return Err(Error::invalid(format!("descriptor {index} has {near} bytes locally and {far} remotely")));
-        }
+        let lists = paired(local_triples, remote_triples)?;
+        let [near, far] = lists.each_ref().map(|list| list.as_chunks::<3>().0);
         let ranges = near.iter().zip(far).map(|(near, far)| (near[0], far[0], near[1]));
         let batch = translate(write, &local.regions(), &remote.regions(), remote.peer.name(), ranges)?;
-        Ok(Request::new(&remote.peer, write, near.len(), batch))
+        Ok(Request::new(FarEnd::Peer(remote.peer.clone()), write, near.len(), batch))
+    }
+
+    /// The same, with (offset, length, device) of files at the far end.
+    #[staticmethod]
+    fn with_files(
+        write: bool,
+        local: &LocalMap,
+        local_triples: &Bound<'_, PyAny>,
+        map: &FileMap,
+        file_triples: &Bound<'_, PyAny>,
+    ) -> Result<Request> {
+        let lists = paired(local_triples, file_triples)?;
+        let [near, far] = lists.each_ref().map(|list| list.as_chunks::<3>().0);
+        let (regions, files, mut batch) = (local.regions(), lock(&map.files), batch::empty(write));
+        batch.reserve(near.len());
+        for (&[address, len, _], &[offset, _, device]) in near.iter().zip(far).filter(|(near, _)| near[1] > 0) {
+            let (region, at) = regions.locate(address, len)?;
+            batch.push(region, at as usize, files.locate(device, offset, len)?, offset, len as usize)?;
+        }
+        Ok(Request::new(FarEnd::Files(map.core.clone()), write, near.len(), batch))
     }
 
     /// From pairs of indices into two prepared lists.
@@ -142,7 +204,7 @@ impl Request {
         remote: &PreparedList,
         remote_indices: &Bound<'_, PyAny>,
     ) -> Result<Request> {
-        let (Side::Local(local), Side::Remote(remote, peer)) = (&local.0, &remote.0) else {
+        let (Side::Local(local), Side::Remote(remote, far_end)) = (&local.0, &remote.0) else {
             return Err(Error::invalid("the first list must be prepared as the local side, and the second as remote"));
         };
         let (near, far) = (integers(local_indices)?, integers(remote_indices)?);
@@ -158,7 +220,7 @@ impl Request {
         let mut batch = batch::empty(write);
         batch.reserve(near.len());
         batch.push_prepared(local, remote, near.iter().zip(&far).map(|(&near, &far)| (near as usize, far as usize)))?;
-        Ok(Request::new(peer, write, batch.ranges(), batch))
+        Ok(Request::new(far_end.clone(), write, batch.ranges(), batch))
     }
 
     /// Replaces the notification of later posts.
@@ -186,7 +248,7 @@ impl Request {
             (state.posted, state.active) = (None, true);
             batch.clone()
         };
-        let transfer = py.detach(|| self.peer.submit(&batch));
+        let transfer = py.detach(|| self.far_end.submit(&batch));
         let mut state = lock(&self.state);
         state.active = transfer.is_ok();
         state.posted = Some(Posted { transfer: transfer?, at, took: at.elapsed() });
@@ -201,7 +263,7 @@ impl Request {
         if state.active && state.posted.as_ref().is_some_and(|posted| posted.at == at) {
             state.active = false;
             if let (Ok(()), Some(batch)) = (&outcome, &state.batch) {
-                log_moved(self.write, || batch.bytes(), &self.peer);
+                log_moved(self.write, || batch.bytes(), self.far_end.name());
             }
         }
         outcome?;

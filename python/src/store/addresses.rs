@@ -67,7 +67,7 @@ impl<'a> Buffers<'a> {
         for (&address, &size) in addresses.iter().zip(sizes) {
             if size > 0 && self.place(address, size).is_none() {
                 // SAFETY: Mooncake's callers keep their buffers valid during the call, which the region ends with.
-                let entry = unsafe { register(engine, address, size) }.map_err(|error| error.to_string())?;
+                let entry = unsafe { register(engine, None, address, size) }.map_err(|error| error.to_string())?;
                 self.borrowed.insert((address, size), entry.region);
             }
         }

@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
 
 use super::mount::Mount;
-use super::registry::{source, target};
+use super::registry::Places;
 use super::session::Session;
 use super::value::Value;
 use super::{arguments, exception};
@@ -104,6 +104,11 @@ impl StoreClient {
         Mount::new(&self.session, memory)
     }
 
+    /// Lends memory that the caller keeps valid, as Mooncake's callers do.
+    fn _mount_address(&self, py: Python<'_>, address: usize, len: usize, gpu: Option<u32>) -> Result<Mount> {
+        Mount::lend(py, &self.session, Memory { address, len, gpu, writable: true, owner: Box::new(()) })
+    }
+
     /// Unmounts several mounts gracefully, and moves nothing from one of them to another.
     fn unmount<'py>(&self, py: Python<'py>, mounts: Vec<Bound<'py, Mount>>) -> Result<Bound<'py, PyAny>> {
         Mount::unmount_all(py, &self.session, &mounts.iter().map(Bound::get).collect::<Vec<_>>())
@@ -111,9 +116,8 @@ impl StoreClient {
 
     /// Keeps memory ready, so that puts and gets move it, and every view of it, without a copy.
     fn register(&self, memory: &Bound<'_, PyAny>) -> Result<()> {
-        let Memory { address, len, owner, .. } = Memory::of(memory)?;
-        // SAFETY: `owner` keeps the memory in place.
-        unsafe { self.session.registry.add(memory.py(), self.store().engine(), address as u64, len as u64, owner) }
+        // SAFETY: its owner keeps the memory in place.
+        unsafe { self.session.registry.add(memory.py(), self.store().engine(), Memory::of(memory)?) }
     }
 
     /// Undoes `register`, and lets the object go.
@@ -133,7 +137,7 @@ impl StoreClient {
         prefer: Option<Vec<String>>,
     ) -> Result<bool> {
         let options = arguments::put_options(replicas, pin, prefer.unwrap_or_default(), replace)?;
-        Ok(put(value.py(), &self.session, &[key], &[arguments::parts(value)?], &options).remove(0)?)
+        Ok(put(value.py(), &self.session, &[key], &[arguments::parts(value)?], &options)?.remove(0)?)
     }
 
     #[pyo3(signature = (keys, values, *, replace=false, replicas=1, pin=None, prefer=None, return_exceptions=false))]
@@ -151,7 +155,7 @@ impl StoreClient {
         let options = arguments::put_options(replicas, pin, prefer.unwrap_or_default(), replace)?;
         let (py, keys, values) = (keys.py(), arguments::keys(keys)?, arguments::each(values, arguments::parts)?);
         arguments::one_for_each_key(keys.len(), values.len())?;
-        objects(py, put(py, &self.session, &keys, &values, &options), return_exceptions)
+        objects(py, put(py, &self.session, &keys, &values, &options)?, return_exceptions)
     }
 
     fn get(&self, py: Python<'_>, key: &str) -> Result<Vec<u8>> {
@@ -280,9 +284,10 @@ impl StoreClient {
     ) -> Result<Outcomes<u64>> {
         arguments::check_targets(outs)?;
         let regions = self.session.registry.regions();
-        // SAFETY: `check_targets` found the memory writable and disjoint.
-        let target = |part| unsafe { target(&regions, part) };
-        Ok(py.detach(|| {
+        py.detach(|| {
+            let places = Places::new(self.store().engine(), regions, outs)?;
+            // SAFETY: `check_targets` found the memory writable and disjoint.
+            let target = |part| unsafe { places.target(part) };
             let gets = keys.iter().zip(outs).map(|(key, parts)| match offset {
                 None => Get::new(key.as_ref(), parts.iter().map(target)),
                 Some(mut next) => Get::ranges(
@@ -295,8 +300,8 @@ impl StoreClient {
                 ),
             });
             let found = self.store().get_into(&mut gets.collect::<Vec<_>>());
-            found.into_iter().map(|found| found.map(|found| found.bytes)).collect()
-        }))
+            Ok(found.into_iter().map(|found| found.map(|found| found.bytes)).collect())
+        })
     }
 }
 
@@ -307,13 +312,14 @@ pub fn put(
     keys: &[impl AsRef<str> + Sync],
     values: &[Vec<Memory>],
     options: &PutOptions,
-) -> Outcomes<bool> {
+) -> Result<Outcomes<bool>> {
     let regions = session.registry.regions();
     py.detach(|| {
+        let places = Places::new(session.store.engine(), regions, values)?;
         let pairs = keys.iter().zip(values);
-        let puts = pairs.map(|(key, parts)| Put::new(key.as_ref(), parts.iter().map(|part| source(&regions, part))));
+        let puts = pairs.map(|(key, parts)| Put::new(key.as_ref(), parts.iter().map(|part| places.source(part))));
         let stored = session.store.put_many(&puts.collect::<Vec<_>>(), options);
-        stored.into_iter().map(|stored| stored.map(|stored| matches!(stored, Stored::Written))).collect()
+        Ok(stored.into_iter().map(|stored| stored.map(|stored| matches!(stored, Stored::Written))).collect())
     })
 }
 

@@ -17,6 +17,7 @@ use super::value::Value;
 use crate::error::Result;
 use crate::integers::integer;
 use crate::lock;
+use crate::memory::Memory;
 
 /// Replicas, pin, preferred holders, and whether to replace.
 type Options = (usize, Option<String>, Vec<String>, bool);
@@ -40,9 +41,10 @@ impl MooncakeCalls {
     }
 
     fn register(&self, address: &Bound<'_, PyAny>, size: &Bound<'_, PyAny>) -> Result<()> {
-        let (py, address, size) = (address.py(), integer(address)?, integer(size)?);
+        let (py, address, len) = (address.py(), integer(address)? as usize, integer(size)? as usize);
+        let memory = Memory { address, len, gpu: None, writable: true, owner: Box::new(()) };
         // SAFETY: Mooncake's callers promise that the memory stays valid until they deregister it.
-        unsafe { self.session.registry.add(py, self.store().engine(), address, size, Box::new(())) }
+        unsafe { self.session.registry.add(py, self.store().engine(), memory) }
     }
 
     fn deregister(&self, address: &Bound<'_, PyAny>) -> Result<()> {
@@ -90,7 +92,7 @@ impl MooncakeCalls {
         if keys.len() != values.len() {
             return self.refuse(py, "a put", keys.len());
         }
-        self.codes(py, "a put", &keys, lift(put(py, &self.session, &keys, &values, &put_options(options)?)), |_| 0)
+        self.codes(py, "a put", &keys, lift(put(py, &self.session, &keys, &values, &put_options(options)?)?), |_| 0)
     }
 
     /// Empty for each key that fails.

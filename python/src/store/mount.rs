@@ -11,7 +11,7 @@ use super::session::Session;
 use crate::engine::record;
 use crate::error::{Error, Result};
 use crate::lock;
-use crate::memory::Memory;
+use crate::memory::{Memory, register};
 
 /// Memory lent to the store. Dropping it unmounts at once, without moving its objects.
 #[pyclass(frozen, weakref, module = "polyrail")]
@@ -33,21 +33,27 @@ impl Mount {
         let (py, store) = (memory.py(), &session.store);
         // A NumPy integer is also a buffer, but has no length.
         let is_size = memory.is_instance_of::<PyString>() || (memory.hasattr("__index__")? && memory.len().is_err());
-        let lent = if is_size {
-            let len = arguments::size(memory)?;
-            Lent { mount: py.detach(|| store.mount(len))?, owner: Box::new(()) }
-        } else {
-            let Memory { address, len, writable, owner } = Memory::of(memory)?;
-            if !writable {
-                return Err(Error::refused(ErrorKind::Denied, "read-only memory cannot be mounted"));
-            }
-            let mount = py.detach(|| {
-                // SAFETY: `owner` keeps the memory in place, and outlives the mount, which owns the region.
-                store.mount_region(unsafe { store.engine().register_raw(address as *mut u8, len, Rights::Read, ()) }?)
-            })?;
-            Lent { mount, owner }
-        };
-        Ok(Mount { len: lent.mount.len(), lent: Mutex::new(Some(lent)), session: session.clone() })
+        if !is_size {
+            return Mount::lend(py, session, Memory::of(memory)?);
+        }
+        let len = arguments::size(memory)?;
+        Ok(Mount::of(session, Lent { mount: py.detach(|| store.mount(len))?, owner: Box::new(()) }))
+    }
+
+    pub fn lend(py: Python<'_>, session: &Arc<Session>, memory: Memory) -> Result<Mount> {
+        let (store, Memory { address, len, gpu, writable, owner }) = (&session.store, memory);
+        if !writable {
+            return Err(Error::refused(ErrorKind::Denied, "read-only memory cannot be mounted"));
+        }
+        let mount = py.detach(|| {
+            // SAFETY: `owner` keeps the memory in place, and outlives the mount, which owns the region.
+            store.mount_region(unsafe { register(store.engine(), gpu, address, len, Rights::Read) }?)
+        })?;
+        Ok(Mount::of(session, Lent { mount, owner }))
+    }
+
+    fn of(session: &Arc<Session>, lent: Lent) -> Mount {
+        Mount { len: lent.mount.len(), lent: Mutex::new(Some(lent)), session: session.clone() }
     }
 
     /// Unmounts those that are still mounted, and moves nothing from one of them to another.

@@ -1,6 +1,7 @@
 //! Memory that is registered once, so that puts and gets need not copy it.
 
 use std::collections::HashMap;
+use std::marker::PhantomData;
 use std::sync::{Arc, Mutex};
 
 use polyrail::{Engine, ErrorKind, Region, Rights};
@@ -10,7 +11,7 @@ use pyo3::prelude::*;
 use crate::compat::address_map::{Entry, LocalRegions};
 use crate::error::{Error, Result};
 use crate::lock;
-use crate::memory::Memory;
+use crate::memory::{self, Memory};
 
 type Owner = Box<dyn Send + Sync>;
 
@@ -30,13 +31,14 @@ impl Registry {
     }
 
     /// # Safety
-    /// The memory must stay mapped while `owner` lives, or else until it is removed.
-    pub unsafe fn add(&self, py: Python<'_>, engine: &Engine, address: u64, len: u64, owner: Owner) -> Result<()> {
+    /// The memory must stay mapped while its owner lives, or else until it is removed.
+    pub unsafe fn add(&self, py: Python<'_>, engine: &Engine, memory: Memory) -> Result<()> {
+        let (address, len, Memory { gpu, owner, .. }) = (memory.address as u64, memory.len as u64, memory);
         if len == 0 {
             return Err(Error::invalid("there is nothing to register: the memory is empty"));
         }
         // SAFETY: the caller's promise holds until the region is revoked, which precedes dropping `owner`.
-        let entry = py.detach(|| unsafe { register(engine, address, len) })?;
+        let entry = py.detach(|| unsafe { register(engine, gpu, address, len) })?;
         let mut table = lock(&self.0);
         if table.regions.overlaps(address, len) {
             return Err(Error::invalid(format!("the memory at {address:#x} overlaps memory that is registered")));
@@ -68,9 +70,14 @@ impl Registry {
 ///
 /// # Safety
 /// As for [`Engine::register_raw`].
-pub unsafe fn register(engine: &Engine, address: u64, len: u64) -> polyrail::Result<Entry<Arc<Region>>> {
+pub unsafe fn register(
+    engine: &Engine,
+    gpu: Option<u32>,
+    address: u64,
+    len: u64,
+) -> polyrail::Result<Entry<Arc<Region>>> {
     // SAFETY: the caller's promise.
-    let region = unsafe { engine.register_raw(address as *mut u8, len as usize, Rights::None, ()) }?;
+    let region = unsafe { memory::register(engine, gpu, address as usize, len as usize, Rights::None) }?;
     Ok(Entry::new(&region.descriptor(), Arc::new(region)))
 }
 
@@ -79,22 +86,52 @@ pub fn find(regions: &LocalRegions, address: u64, len: u64) -> Option<(&Region, 
     regions.holding(address, len).map(|entry| (&*entry.region, (address - entry.start) as usize))
 }
 
-pub fn source<'a>(regions: &'a LocalRegions, memory: &'a Memory) -> Source<'a> {
-    match find(regions, memory.address as u64, memory.len as u64) {
-        _ if memory.len == 0 => Source::Bytes(&[]),
-        Some((region, offset)) => Source::Region { region, offset, len: memory.len },
-        // SAFETY: `memory` keeps these bytes in place. Like any buffer, it must not change during the call.
-        None => Source::Bytes(unsafe { std::slice::from_raw_parts(memory.address as *const u8, memory.len) }),
-    }
+/// Where the parts of one call's values are. GPU memory that is not registered is so until this is dropped.
+pub struct Places<'a> {
+    regions: Arc<LocalRegions>,
+    values: PhantomData<&'a Memory>,
 }
 
-/// # Safety
-/// The memory must be writable, and overlap no other target that is in use.
-pub unsafe fn target<'a>(regions: &'a LocalRegions, memory: &'a Memory) -> Target<'a> {
-    match find(regions, memory.address as u64, memory.len as u64) {
-        _ if memory.len == 0 => Target::Bytes(&mut []),
-        Some((region, offset)) => Target::Region { region, offset, len: memory.len },
-        // SAFETY: `memory` keeps these bytes in place, and the caller promises the rest.
-        None => Target::Bytes(unsafe { std::slice::from_raw_parts_mut(memory.address as *mut u8, memory.len) }),
+impl<'a> Places<'a> {
+    pub fn new(engine: &Engine, mut regions: Arc<LocalRegions>, values: &'a [Vec<Memory>]) -> Result<Places<'a>> {
+        let mut borrowed = Vec::new();
+        for part in values.iter().flatten().filter(|part| part.gpu.is_some() && part.len > 0) {
+            let (address, len) = (part.address as u64, part.len as u64);
+            if regions.holding(address, len).is_none() {
+                // SAFETY: `values` keeps the memory in place, and outlives the only handle to the region.
+                borrowed.push(unsafe { register(engine, part.gpu, address, len) }?);
+            }
+        }
+        if !borrowed.is_empty() {
+            Arc::make_mut(&mut regions).update(|_| true, borrowed);
+        }
+        Ok(Places { regions, values: PhantomData })
+    }
+
+    /// `None` only for host memory.
+    fn find(&self, memory: &Memory) -> Option<(&Region, usize)> {
+        let found = find(&self.regions, memory.address as u64, memory.len as u64);
+        assert!(found.is_some() || memory.gpu.is_none() || memory.len == 0, "it is not one of the call's values");
+        found
+    }
+
+    pub fn source(&self, memory: &'a Memory) -> Source<'_> {
+        match self.find(memory) {
+            _ if memory.len == 0 => Source::Bytes(&[]),
+            Some((region, offset)) => Source::Region { region, offset, len: memory.len },
+            // SAFETY: `memory` keeps these host bytes in place. Like any buffer, it must not change during the call.
+            None => Source::Bytes(unsafe { std::slice::from_raw_parts(memory.address as *const u8, memory.len) }),
+        }
+    }
+
+    /// # Safety
+    /// The memory must be writable, and overlap no other target that is in use.
+    pub unsafe fn target(&self, memory: &'a Memory) -> Target<'_> {
+        match self.find(memory) {
+            _ if memory.len == 0 => Target::Bytes(&mut []),
+            Some((region, offset)) => Target::Region { region, offset, len: memory.len },
+            // SAFETY: `memory` keeps these host bytes in place, and the caller promises the rest.
+            None => Target::Bytes(unsafe { std::slice::from_raw_parts_mut(memory.address as *mut u8, memory.len) }),
+        }
     }
 }

@@ -3,6 +3,7 @@
 use std::{io, thread};
 
 use anyhow::{Context, Result, bail, ensure};
+use clap::ValueEnum;
 use polyrail::{Engine, Peer, RemoteRegion, Rights};
 use serde_json::json;
 
@@ -65,7 +66,8 @@ impl Lender<'_> {
                 if self.pools.len() == MOST_POOLS {
                     self.pools.remove(0);
                 }
-                let memory = if memory == Memory::Caller as u64 { Memory::Caller } else { Memory::Engine };
+                let memory = Memory::value_variants().iter().find(|&&known| known as u64 == memory);
+                let memory = *memory.context("its kind of memory is unknown")?;
                 let pool = Pool::new(self.engine, memory, len, Rights::ReadWrite, seed)?;
                 pool.region.set_label(&pool_label(seed))?;
                 self.pools.push((caller, pool));
@@ -97,7 +99,12 @@ impl BorrowedPool {
         let desk = Caller::new(engine, peer, &peer.regions()?, Service::Bench)?;
         let seed = desk::random();
         let answer = desk.ask(&[LEND, memory as u64, len, seed])?;
-        ensure!(answer == DONE, "the peer cannot spare a pool of {}; try a smaller --pool", text::size(len));
+        ensure!(
+            answer == DONE,
+            "the peer cannot spare {} of {}; its output says why",
+            text::size(len),
+            memory.description()
+        );
         let region = peer.regions()?.into_iter().find(|region| region.label() == pool_label(seed));
         Ok(BorrowedPool { region: region.context("the peer has given our pool to a later caller")?, seed, desk })
     }

@@ -45,6 +45,7 @@ Examples:
   node2$ POLYRAIL_TOKEN=secret polyrail bench node1
 
   polyrail bench --size 4K,1M --op write --seconds 2 --json
+  polyrail bench --memory gpu
   polyrail bench --size 256 --ranges 1000000 --in-flight 1")]
 pub struct Options {
     /// The machine that runs `polyrail bench --listen` [default: a process of our own, on loopback]
@@ -98,8 +99,8 @@ struct Work {
     #[arg(long, value_name = "SIZE", default_value = "256M", value_parser = parse_size, allow_negative_numbers = true)]
     pool: u64,
 
-    /// Who allocates the pools: the engine, or the caller, who then registers them
-    #[arg(long, value_name = "OWNER", default_value = "engine")]
+    /// What the pools are made of
+    #[arg(long, value_name = "KIND", default_value = "engine")]
     memory: Memory,
 }
 
@@ -153,8 +154,8 @@ fn measure(address: &str, cases: &[Case], options: &Options) -> Result<()> {
     let bench = Bench::prepare(&engine, peer, work.memory, work.pool)?;
     if !options.json {
         let peer = options.host.as_ref().map_or("a second process on this machine".into(), text::plain);
-        let (pool, memory) = (text::size(work.pool), work.memory.name());
-        text::print(&format!("Transfers with {peer}, scattered over {pool} of the {memory}'s memory."))?;
+        let (pool, memory) = (text::size(work.pool), work.memory.description());
+        text::print(&format!("Transfers with {peer}, scattered over {pool} of {memory}."))?;
         if cfg!(debug_assertions) {
             text::print("This is a debug build; use --release for real figures.")?;
         }

@@ -1,9 +1,11 @@
 //! One end's memory, filled with a pattern that tells where each byte came from.
 
+use std::fs::File;
 use std::ptr;
 
 use anyhow::{Context, Result, ensure};
 use polyrail::{Engine, Region, Rights};
+use rustix::fs::{Mode, OFlags};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use crate::desk::mix;
@@ -13,8 +15,14 @@ const BLOCK_BYTES: u64 = 64 << 10;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Memory {
+    /// From the engine's allocator
     Engine,
+    /// Private memory, registered in place
     Caller,
+    /// On the first GPU of CUDA_VISIBLE_DEVICES
+    Gpu,
+    /// A file with no name, in TMPDIR
+    File,
 }
 
 impl Memory {
@@ -22,6 +30,17 @@ impl Memory {
         match self {
             Memory::Engine => "engine",
             Memory::Caller => "caller",
+            Memory::Gpu => "gpu",
+            Memory::File => "file",
+        }
+    }
+
+    pub fn description(self) -> &'static str {
+        match self {
+            Memory::Engine => "the engine's memory",
+            Memory::Caller => "the caller's memory",
+            Memory::Gpu => "GPU memory",
+            Memory::File => "a file",
         }
     }
 }
@@ -53,6 +72,8 @@ fn blocks(len: u64) -> impl Iterator<Item = (u64, usize)> {
 pub struct Pool {
     pub region: Region,
     pub seed: u64,
+    /// Where a pool that is not host memory is filled and checked, since each call on it is slow.
+    mirror: Option<Region>,
 }
 
 impl Pool {
@@ -65,13 +86,22 @@ impl Pool {
         let region = match memory {
             Memory::Engine => engine.allocate(len as usize, rights)?,
             Memory::Caller => register_private(engine, len as usize, rights)?,
+            Memory::Gpu => engine.allocate_gpu(0, len as usize, rights)?,
+            Memory::File => engine.register_file(&unnamed_file()?, 0..len, rights)?,
         };
-        let mut pattern = Pattern::new(seed);
+        let is_mirrored = matches!(memory, Memory::Gpu | Memory::File);
+        let mirror = is_mirrored.then(|| engine.register(vec![0; len as usize], Rights::None)).transpose()?;
+        let (pool, mut pattern) = (Pool { region, seed, mirror }, Pattern::new(seed));
         for (start, len) in blocks(len) {
             stop::check()?;
-            region.write_from(start as usize, pattern.at(start, len))?;
+            pool.on_host().write_from(start as usize, pattern.at(start, len))?;
         }
-        Ok(Pool { region, seed })
+        pool.mirror.iter().try_for_each(|mirror| copy(mirror, &pool.region))?;
+        Ok(pool)
+    }
+
+    fn on_host(&self) -> &Region {
+        self.mirror.as_ref().unwrap_or(&self.region)
     }
 
     /// Checks that each range holds the source's bytes and that nothing else changed, and returns the offset of a
@@ -84,12 +114,13 @@ impl Pool {
         size: u64,
         ranges: impl Iterator<Item = (u64, u64)>,
     ) -> Result<Option<u64>> {
+        self.mirror.iter().try_for_each(|mirror| copy(&self.region, mirror))?;
         let (mut ours, mut theirs) = (Pattern::new(self.seed), Pattern::new(source_seed));
         let mut found = vec![0; BLOCK_BYTES as usize];
         let mut first_wrong = |offset: u64, expected: &[u8]| -> Result<Option<u64>> {
             stop::check()?;
             let found = &mut found[..expected.len()];
-            self.region.read_into(offset as usize, found)?;
+            self.on_host().read_into(offset as usize, found)?;
             let matching = || found.iter().zip(expected).take_while(|(found, expected)| found == expected).count();
             Ok((found != expected).then(|| offset + matching() as u64))
         };
@@ -98,7 +129,7 @@ impl Pool {
                 if let Some(wrong) = first_wrong(offset + start, theirs.at(source_offset + start, len))? {
                     return Ok(Some(wrong));
                 }
-                self.region.write_from((offset + start) as usize, ours.at(offset + start, len))?;
+                self.on_host().write_from((offset + start) as usize, ours.at(offset + start, len))?;
             }
         }
         for (start, len) in blocks(self.region.len() as u64) {
@@ -106,8 +137,25 @@ impl Pool {
                 return Ok(Some(wrong));
             }
         }
+        self.mirror.iter().try_for_each(|mirror| copy(mirror, &self.region))?;
         Ok(None)
     }
+}
+
+fn copy(from: &Region, to: &Region) -> Result<()> {
+    let mut passing = vec![0; BLOCK_BYTES as usize];
+    for (start, len) in blocks(from.len() as u64) {
+        stop::check()?;
+        from.read_into(start as usize, &mut passing[..len])?;
+        to.write_from(start as usize, &passing[..len])?;
+    }
+    Ok(())
+}
+
+fn unnamed_file() -> Result<File> {
+    let folder = std::env::temp_dir();
+    let opened = rustix::fs::open(&folder, OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC, Mode::RUSR | Mode::WUSR);
+    opened.map(File::from).with_context(|| format!("cannot make an unnamed file in {folder:?}; set TMPDIR"))
 }
 
 pub fn available_memory() -> Option<u64> {
@@ -149,9 +197,15 @@ mod tests {
 
     /// Copies `RANGES` between two pools by hand, lets `spoil` at the destination, and checks it.
     fn check_after(spoil: impl Fn(&Pool)) -> Option<u64> {
+        let [direct, mirrored] = [Memory::Caller, Memory::File].map(|memory| check_in(memory, &spoil));
+        assert_eq!(direct, mirrored);
+        direct
+    }
+
+    fn check_in(memory: Memory, spoil: impl Fn(&Pool)) -> Option<u64> {
         let engine = Engine::builder().dial_only().listen("127.0.0.1").start().unwrap();
         let source = Pool::new(&engine, Memory::Engine, 1 << 20, Rights::None, 1 << 40).unwrap();
-        let pool = Pool::new(&engine, Memory::Caller, 1 << 20, Rights::None, 2 << 40).unwrap();
+        let pool = Pool::new(&engine, memory, 1 << 20, Rights::None, 2 << 40).unwrap();
         for (offset, source_offset) in RANGES {
             let mut bytes = vec![0; SIZE as usize];
             source.region.read_into(source_offset as usize, &mut bytes).unwrap();

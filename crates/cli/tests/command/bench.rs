@@ -3,7 +3,7 @@ use std::io::{BufRead, BufReader};
 use std::process::Command;
 
 use polyrail::{Engine, Rights};
-use polyrail_lab::{Process, eventually};
+use polyrail_lab::{Process, cuda_stand_in, eventually};
 
 use crate::support::*;
 
@@ -17,7 +17,9 @@ fn it_prints_a_verified_row_for_each_size_and_operation() {
 
 #[test]
 fn its_figures_add_up_on_each_transport_and_kind_of_memory() {
-    for (transport, memory) in [("host", "engine"), ("host", "caller"), ("tcp", "engine"), ("tcp", "caller")] {
+    for (transport, memory) in
+        ["host", "tcp"].into_iter().flat_map(|it| ["engine", "caller", "file"].map(|kind| (it, kind)))
+    {
         let mut bench =
             polyrail("bench --pool 2mb --size 1,4097,0.5M --ranges 3 --in-flight 2 --seconds 0.02 --memory");
         bench.arg(memory).env("POLYRAIL_TRANSPORTS", if transport == "tcp" { "tcp" } else { "host,tcp" });
@@ -36,6 +38,24 @@ fn its_figures_add_up_on_each_transport_and_kind_of_memory() {
             assert_eq!(ours.map(|rail| rail["bytes"].as_f64().unwrap()).sum::<f64>(), number("bytes"), "{case}");
         }
     }
+}
+
+#[test]
+fn it_verifies_transfers_between_gpus() {
+    for transports in ["host,tcp", "tcp"] {
+        let mut bench = polyrail("bench --memory gpu --pool 8M --size 8,4097,1M --seconds 0.02");
+        if std::env::var_os("TEST_REAL_GPU").is_none() {
+            bench.env("LD_LIBRARY_PATH", cuda_stand_in(false));
+        }
+        let report = succeed(bench.env("POLYRAIL_TRANSPORTS", transports));
+        assert!(report.contains("8 MiB of GPU memory") && report.contains("Verified"), "{report}");
+    }
+}
+
+#[test]
+fn a_pool_that_cannot_be_had_is_named() {
+    refuse(polyrail("bench --memory gpu --pool 1M").env("CUDA_VISIBLE_DEVICES", ""), 1, "bytes on GPU 0");
+    refuse(polyrail("bench --memory file --pool 1M").env("TMPDIR", "/proc"), 1, "set TMPDIR");
 }
 
 #[test]

@@ -111,7 +111,7 @@ impl Store {
         self.mount_region(self.engine().allocate(len, Rights::Read)?)
     }
 
-    /// Lends a region of [its engine](Store::engine) to the pool. It must not overlap another mount.
+    /// Lends host or GPU memory of [its engine](Store::engine) to the pool. It must not overlap another mount.
     pub fn mount_region(&self, region: Region) -> Result<Mount> {
         self.context.check_usable()?;
         let mut started = lock(&self.holder);

@@ -66,8 +66,14 @@ pub struct Lent {
 }
 
 fn alias(engine: &Engine, region: &Arc<Region>, rights: Rights) -> Result<Region> {
+    let (base, len, owner) = (region.as_ptr(), region.len(), Arc::clone(region));
     // SAFETY: the alias owns a handle to the region, which keeps its memory mapped and gives no reference over it.
-    Ok(unsafe { engine.register_raw(region.as_ptr(), region.len(), rights, Arc::clone(region)) }?)
+    Ok(unsafe {
+        match region.gpu() {
+            Some(gpu) => engine.register_gpu(gpu, base, len, rights, owner),
+            None => engine.register_raw(base, len, rights, owner),
+        }
+    }?)
 }
 
 impl Lent {
@@ -79,6 +85,8 @@ impl Lent {
     pub fn add(&mut self, region: &Arc<Region>) -> Result<MountState> {
         if region.is_empty() {
             return Err(Error::invalid("a mount cannot be empty"));
+        } else if region.as_ptr().is_null() {
+            return Err(Error::invalid("a file region cannot be mounted, only host or GPU memory"));
         } else if region.descriptor().incarnation() != self.engine.incarnation() {
             return Err(Error::invalid("the region to mount belongs to another engine than the store's"));
         }

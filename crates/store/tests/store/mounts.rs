@@ -59,10 +59,8 @@ fn memory_that_cannot_be_lent_is_refused() {
     assert_fails(store.mount_region(other.engine().allocate(MIB, Rights::Read).unwrap()), Invalid, "engine");
     let file = tempfile::tempfile().unwrap();
     file.set_len(MIB as u64).unwrap();
-    assert!(
-        store.mount_region(store.engine().register_file(&file, 0..1 << 20, Rights::Read).unwrap()).is_err(),
-        "it is read-only"
-    );
+    let file = store.engine().register_file(&file, 0..1 << 20, Rights::Read).unwrap();
+    assert_fails(store.mount_region(file), Invalid, "a file region cannot be mounted");
     assert!(store.mount(usize::MAX / 2).is_err());
     assert_eq!(pool.status().capacity, 0);
 }

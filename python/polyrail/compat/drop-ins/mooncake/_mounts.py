@@ -26,8 +26,8 @@ class Mounts:
     def allocate(self, size: int) -> str:
         return self._keep(self._store.mount(size), None)
 
-    def lend_address(self, address: int, size: int) -> str:
-        return self._keep(self._store.mount((ctypes.c_char * size).from_address(address)), None)
+    def lend_address(self, address: int, size: int, gpu: int | None) -> str:
+        return self._keep(self._store._mount_address(address, size, gpu), None)
 
     def lend_file(self, path: str, size: int, offset: int) -> str:
         with open(path, "r+b") as file, self._changing:

@@ -1,5 +1,6 @@
 """`MooncakeDistributedStore`. Its calls log why they failed and return Mooncake's codes, which are negative."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, SupportsIndex
 
@@ -129,7 +130,9 @@ class MooncakeDistributedStore(RangeCalls, TensorCalls):
         """Lends part of a file; or, as `mount_segment(address, size, protocol, location)`, the caller's memory."""
         if isinstance(path, int):
             location = protocol if isinstance(offset, str) and not location else location
-            return _mount(size, location, lambda: self._ready.mounts.lend_address(path, size))
+            named = re.fullmatch(r"cuda:(\d+)", location)
+            gpu, location = (int(named[1]), "") if named else (None, location)
+            return _mount(size, location, lambda: self._ready.mounts.lend_address(path, size, gpu))
         return _mount(size, location, lambda: self._ready.mounts.lend_file(path, size, int(offset)))
 
     def unmount_segment(self, segment_ids: Iterable[str], grace_period_seconds: int = 0) -> int:
@@ -270,7 +273,7 @@ def _mount(size: int, location: str, mount: Callable[[], str]) -> dict[str, Any]
         if size <= 0:
             raise polyrail.InvalidError(f"a segment cannot have {size} bytes")
         if location not in ("", "*") and not location.startswith("cpu"):
-            raise polyrail.InvalidError(f"only host memory can be mounted, not {location!r}")
+            raise polyrail.InvalidError(f"cannot mount at {location!r}: only host memory, or GPU memory by its address")
         ids.append(mount())
 
     return {"ret": _attempt("mounting", FAILED, check_and_mount), "segment_ids": ids}

@@ -4,26 +4,38 @@ import os
 import threading
 import time
 from collections.abc import Sequence
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 import polyrail
 from nixl import _bindings as nixlBind
-from nixl import _descriptors
+from nixl import _descriptors, _files
 from nixl._agents import Agents, RemoteAgent, notification, text
-from nixl._backends import PLUGINS, Backends, nixl_backend_handle
-from nixl._bindings import DEFAULT_COMM_PORT, nixl_thread_sync_t, nixlRegDList, nixlXferDList, nixlXferTelemetry
-from nixl._conversion import MEMORY_TYPES, convert, host_list, require_host
+from nixl._backends import PLUGINS, POSIX, Backends, nixl_backend_handle
+from nixl._bindings import (
+    DEFAULT_COMM_PORT,
+    DRAM_SEG,
+    FILE_SEG,
+    VRAM_SEG,
+    nixl_thread_sync_t,
+    nixlRegDList,
+    nixlXferDList,
+    nixlXferTelemetry,
+)
+from nixl._conversion import MEMORY_TYPES, convert, require_usable, usable_list
 from nixl._errors import (
     NixlError,
     counterpart,
     nixl_errors,
+    nixlBackendError,
+    nixlInvalidParamError,
     nixlNoTelemetryError,
+    nixlNotFoundError,
     nixlNotPostedError,
     nixlNotSupportedError,
     nixlRemoteDisconnectError,
     nixlRepostActiveError,
 )
-from nixl._handles import nixl_prepped_dlist_handle, nixl_xfer_handle
+from nixl._handles import FarEnd, nixl_prepped_dlist_handle, nixl_xfer_handle
 from polyrail import _native
 
 __all__ = [
@@ -78,7 +90,7 @@ class nixl_agent(Backends):
         self.nixl_mems = dict(MEMORY_TYPES)
         with nixl_errors():
             engine = polyrail.Engine(f"[::]:{config.port}" if config.enable_listen else None, name=text(agent_name))
-        self._local = _native.LocalMap(engine)
+        self._local, self._files = _native.LocalMap(engine), _native.FileMap(engine)
         self._agents = Agents(engine, self._local, config.enable_listen)
         self._registering = threading.RLock()
         switch = os.environ.get("NIXL_TELEMETRY_ENABLE", str(bool(config.capture_telemetry)))
@@ -102,18 +114,37 @@ class nixl_agent(Backends):
 
     def register_memory(self, reg_list: Any, mem_type: str | None = None, backends: Sequence[str] = ()) -> nixlRegDList:
         self._choose_backend(backends)
-        descs = host_list(nixlRegDList, self.get_reg_descs(reg_list, mem_type))
-        with nixl_errors(), self._registering:
-            self._local.register(*descs._ranges())
+        descs = usable_list(nixlRegDList, self.get_reg_descs(reg_list, mem_type))
+        # An agent that only stores to files has no peers to offer its memory to.
+        private = list(self.backends) == [POSIX]
+        with self._registering:
+            if descs.getType() == DRAM_SEG:
+                with nixl_errors():
+                    self._local.register(*descs._ranges(), None, private)
+            elif descs.getType() == VRAM_SEG:
+                with nixl_errors(polyrail.InvalidError):
+                    self._local.register(*descs._ranges(), descs._triples[2::3], private)
+            else:
+                self._choose_backend(backends, for_files=True)
+                with nixl_errors(polyrail.InvalidError):
+                    _files.register(self._files, descs)
         return descs
 
     def deregister_memory(self, dereg_list: nixlRegDList, backends: Sequence[str] = ()) -> None:
         self._choose_backend(backends)
+        descs = usable_list(nixlRegDList, dereg_list)
         with nixl_errors(), self._registering:
-            self._local.deregister(*host_list(nixlRegDList, dereg_list)._ranges())
+            if descs.getType() == FILE_SEG:
+                self._files.deregister(descs._triples)
+            else:
+                self._local.deregister(*descs._ranges())
 
-    def query_memory(self, reg_list: Any, backend: str, mem_type: str | None = None) -> NoReturn:
-        raise nixlNotSupportedError.because("query_memory is for storage back ends, which Polyrail does not have")
+    def query_memory(self, reg_list: Any, backend: str, mem_type: str | None = None) -> list[dict[str, str] | None]:
+        if backend not in self.backends:
+            raise _descriptors.bad_value(f"the back end {backend!r} is not among {list(self.backends)}")
+        if backend != POSIX:
+            raise nixlNotSupportedError.because(f"query_memory is for files, and so for the back end {POSIX}")
+        return _files.query(usable_list(nixlRegDList, self.get_reg_descs(reg_list, mem_type)))
 
     # Metadata
 
@@ -124,8 +155,10 @@ class nixl_agent(Backends):
         self, descs: nixlRegDList, inc_conn_info: bool = False, backends: Sequence[str] = ()
     ) -> bytes:
         self._choose_backend(backends)
+        if usable_list(nixlRegDList, descs).getType() == FILE_SEG:
+            raise nixlBackendError.because("FILE memory is in no metadata, since other agents cannot reach it")
         with nixl_errors():
-            return self._local.partial_manifest(*host_list(nixlRegDList, descs)._ranges())
+            return self._local.partial_manifest(*descs._ranges())
 
     def add_remote_agent(self, metadata: bytes) -> bytes:
         with nixl_errors():
@@ -139,7 +172,12 @@ class nixl_agent(Backends):
             remote = self._agents.get(agent)
         if remote is None or descs is None or descs.isEmpty():
             return remote is not None
-        return descs.getType() == nixlBind.DRAM_SEG and remote.regions.covers(descs._triples)
+        if descs.getType() == VRAM_SEG:
+            try:
+                remote.regions.check_gpus(descs._triples, 3)
+            except polyrail.UnknownRegionError:
+                return False
+        return descs.getType() in (DRAM_SEG, VRAM_SEG) and remote.regions.covers(descs._triples)
 
     def make_connection(self, remote_agent: Name, backends: Sequence[str] = ()) -> None:
         self._choose_backend(backends)
@@ -182,13 +220,19 @@ class nixl_agent(Backends):
         if strided:
             if mem_type is None:
                 raise _descriptors.bad_value("strided descriptors need a mem_type")
-            require_host(MEMORY_TYPES[mem_type])
-            _descriptors.check_rows(xfer_list, 5)
-        rows = xfer_list if strided else host_list(nixlXferDList, self.get_xfer_descs(xfer_list, mem_type))._triples
+            kind, rows, width = MEMORY_TYPES[mem_type], xfer_list, 5
+            require_usable(kind)
+            _descriptors.check_rows(rows, width)
+        else:
+            descs = usable_list(nixlXferDList, self.get_xfer_descs(xfer_list, mem_type))
+            kind, rows, width = descs.getType(), descs._triples, 3
         with nixl_errors():
             if text(agent_name) in ("", "NIXL_INIT_AGENT"):
+                self._check_local(kind, rows, width)
                 return nixl_prepped_dlist_handle(_native.PreparedList.local(self._local, rows, strided), None)
-            remote = self._agents[agent_name]
+            remote = self._far_end(agent_name, kind, rows, width)
+            if isinstance(remote, _native.FileMap):
+                return nixl_prepped_dlist_handle(_native.PreparedList.files(remote, rows, strided), remote)
             return nixl_prepped_dlist_handle(_native.PreparedList.remote(remote.regions, rows, strided), remote)
 
     def make_prepped_xfer(
@@ -206,7 +250,7 @@ class nixl_agent(Backends):
         if getattr(local_indices, "ndim", 1) != 1 or getattr(remote_indices, "ndim", 1) != 1:
             raise _descriptors.bad_value("an array of indices must have one dimension")
         near, far, remote = local_xfer_side._prepared(), remote_xfer_side._prepared(), remote_xfer_side._remote
-        with nixl_errors():
+        with nixl_errors(polyrail.DeniedError) if remote is self._files else nixl_errors():
             request = _native.Request.picked(write, near, local_indices, far, remote_indices)
             assert remote is not None
             return self._handle(request, remote, notif_msg, backends)
@@ -221,15 +265,19 @@ class nixl_agent(Backends):
         backends: Sequence[str] = (),
     ) -> nixl_xfer_handle:
         write = _IS_WRITE[operation]
-        near, far = host_list(nixlXferDList, local_descs)._triples, host_list(nixlXferDList, remote_descs)._triples
+        near, far = usable_list(nixlXferDList, local_descs)._triples, usable_list(nixlXferDList, remote_descs)._triples
         with nixl_errors():
-            remote = self._agents[remote_agent]
-            request = _native.Request.between(write, self._local, near, remote.regions, far)
+            self._check_local(local_descs.getType(), near, 3)
+            remote = self._far_end(remote_agent, remote_descs.getType(), far, 3)
+            if isinstance(remote, RemoteAgent):
+                request = _native.Request.between(write, self._local, near, remote.regions, far)
+            else:
+                with nixl_errors(polyrail.DeniedError):
+                    request = _native.Request.with_files(write, self._local, near, remote, far)
             return self._handle(request, remote, notif_msg, backends)
 
     def transfer(self, handle: nixl_xfer_handle, notif_msg: Message = b"") -> Literal["PROC"]:
-        if handle._remote.removed:
-            raise handle._remote.gone()
+        _check_far_end(handle._remote, notif_msg)
         try:
             if handle._request.post(notification(notif_msg) if notif_msg else None):
                 return "PROC"
@@ -266,21 +314,37 @@ class nixl_agent(Backends):
     def release_dlist_handle(self, handle: nixl_prepped_dlist_handle) -> None:
         handle.release()
 
+    def _check_local(self, kind: nixlBind.nixl_mem_t, rows: Any, width: int) -> None:
+        if kind == VRAM_SEG:
+            self._local.check_gpus(rows, width)
+        elif kind == FILE_SEG:
+            raise nixlInvalidParamError.because("FILE memory can only be the remote side, under the agent's own name")
+
+    def _far_end(self, agent: Name, kind: nixlBind.nixl_mem_t, rows: Any, width: int) -> FarEnd:
+        if kind == FILE_SEG:
+            if text(agent) != text(self.name):
+                raise nixlNotFoundError.because(f"an agent reaches only its own files, not those of {text(agent)!r}")
+            return self._files
+        remote = self._agents[agent]
+        if kind == VRAM_SEG:
+            remote.regions.check_gpus(rows, width)
+        return remote
+
     def _handle(
-        self, request: _native.Request, remote: RemoteAgent, message: Message, backends: Sequence[str]
+        self, request: _native.Request, remote: FarEnd, message: Message, backends: Sequence[str]
     ) -> nixl_xfer_handle:
-        if remote.removed:
-            raise remote.gone()
+        _check_far_end(remote, message)
         if message:
             request.set_notification(notification(message))
-        return nixl_xfer_handle(request, self._local, remote, self._choose_backend(backends))
+        backend = self._choose_backend(backends, for_files=isinstance(remote, _native.FileMap))
+        return nixl_xfer_handle(request, self._local, remote, backend)
 
     def _failure(self, handle: nixl_xfer_handle, error: polyrail.Error) -> NixlError:
         # Clients go on polling a failed handle, so a cause is logged only once.
         failure = counterpart(error, logged=handle._logged != str(error))
         handle._logged = str(error)
         # vLLM learns from `check_remote_metadata` that it must meet the peer again.
-        if isinstance(failure, nixlRemoteDisconnectError):
+        if isinstance(failure, nixlRemoteDisconnectError) and isinstance(handle._remote, RemoteAgent):
             self._agents.forget(handle._remote)
         return failure
 
@@ -314,3 +378,11 @@ class nixl_agent(Backends):
                 del messages[index]
                 return True
         return False
+
+
+def _check_far_end(remote: FarEnd, message: Message) -> None:
+    if isinstance(remote, RemoteAgent):
+        if remote.removed:
+            raise remote.gone()
+    elif message:
+        raise nixlBackendError.because("a transfer to or from a file can have no notification")

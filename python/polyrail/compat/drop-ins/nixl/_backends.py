@@ -1,10 +1,12 @@
-"""NIXL's back ends. Each network one that clients ask for is a name for the same engine."""
+"""NIXL's back ends. Each network one that clients ask for is a name for the same engine, and POSIX its copies."""
 
 from collections.abc import Iterable, Mapping
 
 from nixl._errors import log, nixlInvalidParamError, nixlNotFoundError
 
-PLUGINS = ("UCX", "LIBFABRIC", "Mooncake", "UCCL")
+NETWORKS = ("UCX", "LIBFABRIC", "Mooncake", "UCCL")
+POSIX = "POSIX"
+PLUGINS = (*NETWORKS, POSIX)
 
 nixl_backend_handle = int
 
@@ -36,24 +38,30 @@ class Backends:
         return self.plugin_list
 
     def get_plugin_mem_types(self, backend: str) -> list[str]:
-        return ["DRAM_SEG"] if _among(backend, PLUGINS) else []
+        return _memory_types(backend) if _among(backend, PLUGINS) else []
 
     def get_plugin_params(self, backend: str) -> dict[str, str]:
         _among(backend, PLUGINS)
         return {}
 
     def get_backend_mem_types(self, backend: str) -> list[str]:
-        return ["DRAM_SEG"] if _among(backend, self.backends) else []
+        return _memory_types(backend) if _among(backend, self.backends) else []
 
     def get_backend_params(self, backend: str) -> dict[str, str]:
         return self._parameters[backend] if _among(backend, self.backends) else {}
 
-    def _choose_backend(self, names: Iterable[str]) -> str:
-        """The first of `names`, or of all back ends. As in NIXL, one that was never created is a KeyError."""
+    def _choose_backend(self, names: Iterable[str], *, for_files: bool = False) -> str:
+        """The first that suits of `names`, or of all back ends. As in NIXL, one never created is a KeyError."""
         for name in names:
             if not _among(name, self.backends):
                 raise KeyError(name)
-        return next(iter(names or self.backends or PLUGINS))
+        if for_files and POSIX not in (names or self.backends):
+            raise nixlNotFoundError.because(f"FILE memory needs the back end {POSIX}")
+        return POSIX if for_files else next((name for name in names or self.backends if name != POSIX), NETWORKS[0])
+
+
+def _memory_types(backend: str) -> list[str]:
+    return ["DRAM_SEG", "VRAM_SEG", *(["FILE_SEG"] if backend == POSIX else [])]
 
 
 def _among(backend: str, known: Iterable[str]) -> bool:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import IntEnum
 
+from nixl._backends import PLUGINS
 from nixl._descriptors import nixl_mem_t, nixlRegDList, nixlXferDList
 from nixl._errors import (
     nixlBackendError,
@@ -32,6 +33,8 @@ __all__ = [
     "NIXL_THREAD_SYNC_STRICT",
     "OBJ_SEG",
     "VRAM_SEG",
+    "nixlAgent",
+    "nixlAgentConfig",
     "nixlBackendError",
     "nixlCancelledError",
     "nixlInvalidParamError",
@@ -69,6 +72,20 @@ class nixl_thread_sync_t(IntEnum):
 
 NIXL_THREAD_SYNC_NONE, NIXL_THREAD_SYNC_STRICT, NIXL_THREAD_SYNC_RW = list(nixl_thread_sync_t)
 NIXL_THREAD_SYNC_DEFAULT = NIXL_THREAD_SYNC_NONE
+
+
+class nixlAgentConfig:
+    """Takes any setting for threads, and none has an effect."""
+
+
+class nixlAgent:
+    """SGLang puts one in place of `nixl_agent.agent` to change its locking, which the drop-in has no need of."""
+
+    def __init__(self, name: str, config: nixlAgentConfig) -> None:
+        pass
+
+    def getAvailPlugins(self) -> list[str]:
+        return list(PLUGINS)
 
 
 @dataclass

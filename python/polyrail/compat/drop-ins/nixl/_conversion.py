@@ -32,18 +32,18 @@ def convert(kind: type[List], descs: Any, mem_type: str | None) -> List | None:
         return None
 
 
-def host_list(kind: type[List], descs: object) -> List:
+def usable_list(kind: type[List], descs: object) -> List:
     """`descs`, if it is a list of this kind, and of memory that Polyrail can reach."""
     if not isinstance(descs, kind):
         log.error("expected a %s, not %s", kind.__name__, type(descs).__name__)
         raise TypeError(f"expected a {kind.__name__}, not {type(descs).__name__}")
-    require_host(descs.getType())
+    require_usable(descs.getType())
     return descs
 
 
-def require_host(memory_type: nixl_mem_t) -> None:
-    if memory_type != nixl_mem_t.DRAM_SEG:
-        raise nixlNotSupportedError.because(f"Polyrail moves host memory (DRAM) only, not {memory_type.name}")
+def require_usable(memory_type: nixl_mem_t) -> None:
+    if memory_type in (nixl_mem_t.BLK_SEG, nixl_mem_t.OBJ_SEG):
+        raise nixlNotSupportedError.because(f"Polyrail moves DRAM, VRAM and FILE memory, not {memory_type.name}")
 
 
 def _convert(kind: type[List], descs: Any, mem_type: str | None) -> List:

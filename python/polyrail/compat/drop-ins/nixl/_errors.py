@@ -92,8 +92,11 @@ def counterpart(error: polyrail.Error, *, logged: bool = True) -> NixlError:
 
 
 @contextmanager
-def nixl_errors() -> Iterator[None]:
+def nixl_errors(*of_the_backend: type[polyrail.Error]) -> Iterator[None]:
+    """`of_the_backend` are those that NIXL would leave to a back end to find, in this call."""
     try:
         yield
+    except of_the_backend as error:
+        raise nixlBackendError.because(error) from error
     except polyrail.Error as error:
         raise counterpart(error) from error
