@@ -9,7 +9,7 @@ use polyrail_store::Store;
 use crate::cluster::{VALUE_BYTES, connect, fill, holders, key};
 use crate::servers::Recipe;
 
-const KEYS: usize = 1_000_000;
+const KEYS: usize = 10_000_000;
 /// The keys that are looked up, which keeps them from eviction.
 const HOT: usize = 100_000;
 const SIZES: [usize; 3] = [1, 256, 20_000];
@@ -24,7 +24,7 @@ pub fn run() -> bool {
     let _master = recipe.start();
     let _holders = holders(&recipe.address, KEYS * VALUE_BYTES);
     let (reader, writer) = (connect(&recipe.address), connect(&recipe.address));
-    fill(&writer, 0..KEYS + KEYS / 10);
+    fill(&writer, 0..KEYS + HOT);
     let (hot, mut next) = ((KEYS..KEYS + HOT).map(key).collect::<Vec<_>>(), 2 * KEYS);
 
     println!("lookups among {KEYS} keys, while batches of {PUT_BATCH} puts evict (target: p99 within twice idle)");
@@ -62,7 +62,7 @@ fn look_up(store: &Store, hot: &[String], size: usize, times: &mut Vec<Duration>
         let asked = Instant::now();
         let found = store.exists_many(keys);
         times.push(asked.elapsed());
-        assert!(found.into_iter().all(|found| found.is_ok()));
+        assert!(found.into_iter().all(|found| found == Ok(true)));
         if start.elapsed() >= SPELL {
             break;
         }

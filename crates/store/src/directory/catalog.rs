@@ -299,18 +299,25 @@ impl Catalog {
     /// Discards an object whose key may well return.
     pub fn displace(&mut self, id: ObjectId) {
         if self.object(id).pin != Pin::Hard {
-            self.policy.remember(id, self.hash(&self.object(id).key));
+            self.policy.remember(id, self.hash(&self.object(id).key), self.object(id).weight());
         }
         self.discard(id);
     }
 
     /// Tells the eviction policy of a use, or only of one that is to come.
     pub fn touch(&mut self, id: ObjectId, hit: bool) {
-        match &self.objects[id as usize] {
-            object if object.pin == Pin::Hard => {}
-            object if hit => self.policy.hit(id, object.weight()),
-            _ => self.policy.refresh(id),
+        if self.object(id).pin != Pin::Hard {
+            self.policy.touch(id, self.object(id).weight(), hit);
         }
+    }
+
+    /// Finds a key that a reader wants, and tells the eviction policy if it is missing.
+    pub fn want(&mut self, key: &str) -> Option<ObjectId> {
+        let found = self.find(key);
+        if found.is_none() {
+            self.policy.miss(self.hash(key));
+        }
+        found
     }
 
     /// Adds what it takes for no holder to have an earlier value of the key.

@@ -2,20 +2,20 @@
 //!
 //! Objects stand in one queue for each count of hits, least recently used first. Time is measured in bytes used. The
 //! next to go is the head whose last use, plus a bonus for its hits, is earliest. So an object that has proved useful
-//! outlasts a scan, yet ages out in the end. A key that returns soon after its eviction gets its count back.
+//! outlasts a scan, yet ages out in the end. A key that returns soon after its eviction gets its count back. The
+//! bonuses are learnt, since a fixed one fills the pool with dead objects where each is read only once.
 
 use std::time::Duration;
 
-use super::ghosts::Ghosts;
+use super::ghosts::{Ghost, Ghosts};
+use super::reuse::{CLASSES, Reuse};
 use super::{NONE, ObjectId};
 
-/// The bonus of each queue, in halves of the pool's capacity: about 2 × capacity × √hits.
-const BONUS: [u64; 4] = [0, 4, 6, 7];
-const MOST_HITS: u8 = BONUS.len() as u8 - 1;
+const MOST_HITS: u8 = CLASSES as u8 - 1;
 const GHOSTS_PER_OBJECT: usize = 4;
 
 /// The queue of soft pins, whose times are in milliseconds.
-const SOFT: usize = BONUS.len();
+const SOFT: usize = CLASSES;
 
 #[derive(Clone, Copy, Default)]
 struct Node {
@@ -38,8 +38,10 @@ pub struct Policy {
     oldest: [ObjectId; SOFT + 1],
     newest: [ObjectId; SOFT + 1],
     len: usize,
+    /// It wraps.
     clock: u64,
     ghosts: Ghosts,
+    reuse: Reuse,
     /// The pool's size in bytes.
     pub capacity: u64,
     pub now: Duration,
@@ -54,6 +56,7 @@ impl Default for Policy {
             len: 0,
             clock: 0,
             ghosts: Ghosts::default(),
+            reuse: Reuse::default(),
             capacity: 0,
             now: Duration::ZERO,
         }
@@ -70,26 +73,41 @@ impl Policy {
         if self.nodes.len() <= id as usize {
             self.nodes.resize(id as usize + 1, Node::default());
         }
-        let hits = self.ghosts.take(hash).map_or(0, |hits| MOST_HITS.min(hits + 1));
+        let ghost = self.ghosts.take(hash);
+        if let Some(Ghost { hits, weight, used_at, .. }) = ghost {
+            self.reuse.end(hits, weight as u64, self.clock.wrapping_sub(used_at));
+        }
+        let hits = ghost.map_or(0, |ghost| MOST_HITS.min(ghost.hits + 1));
         self.nodes[id as usize] = Node { hits, soft, ..Node::default() };
         self.len += 1;
-        self.clock += weight;
-        self.link(id);
+        if ghost.is_none_or(|ghost| ghost.weight > 0.0) {
+            self.clock = self.clock.wrapping_add(weight);
+        }
+        self.link(id, weight);
     }
 
-    /// The object has been read.
-    pub fn hit(&mut self, id: ObjectId, weight: u64) {
+    /// The object has been read, or without `hit`, is about to be.
+    pub fn touch(&mut self, id: ObjectId, weight: u64, hit: bool) {
         self.unlink(id);
         let node = &mut self.nodes[id as usize];
-        node.hits = MOST_HITS.min(node.hits + 1);
-        self.clock += weight;
-        self.link(id);
+        if !node.soft {
+            self.reuse.end(node.hits, weight, self.clock.wrapping_sub(node.used_at));
+        }
+        if hit {
+            node.hits = MOST_HITS.min(node.hits + 1);
+            self.clock = self.clock.wrapping_add(weight);
+        }
+        self.link(id, weight);
     }
 
-    /// The object is about to be read.
-    pub fn refresh(&mut self, id: ObjectId) {
-        self.unlink(id);
-        self.link(id);
+    /// A key was wanted in vain. Nobody may put it again, so this is the only sign that it went too soon.
+    pub fn miss(&mut self, hash: u64) {
+        if let Some(ghost) = self.ghosts.find(hash) {
+            let weight = std::mem::take(&mut ghost.weight) as u64;
+            self.reuse.end(ghost.hits, weight, self.clock.wrapping_sub(ghost.used_at));
+            // As a hit would have, or the waits would depend on what was evicted.
+            self.clock = self.clock.wrapping_add(weight);
+        }
     }
 
     pub fn remove(&mut self, id: ObjectId) {
@@ -98,8 +116,11 @@ impl Policy {
     }
 
     /// Keeps the hits of an object that is about to be evicted or replaced, in case its key returns.
-    pub fn remember(&mut self, id: ObjectId, hash: u64) {
-        self.ghosts.add(hash, self.nodes[id as usize].hits, GHOSTS_PER_OBJECT * self.len);
+    pub fn remember(&mut self, id: ObjectId, hash: u64, weight: u64) {
+        let Node { used_at, hits, soft, .. } = self.nodes[id as usize];
+        let weight = if soft { 0.0 } else { weight as f32 };
+        self.ghosts.add(Ghost { hash, used_at, weight, hits }, GHOSTS_PER_OBJECT * self.len);
+        self.reuse.plan(self.clock, self.capacity);
     }
 
     /// Makes ordinary objects of a bounded number of the soft pins that have gone unused for `lapse`.
@@ -112,14 +133,16 @@ impl Policy {
             }
             self.unlink(id);
             self.nodes[id as usize].soft = false;
-            self.link(id);
+            self.link(id, 0);
         }
     }
 
     /// The lower goes first.
-    pub fn rank(&self, id: ObjectId) -> (bool, u64) {
+    pub fn rank(&self, id: ObjectId) -> (bool, i64) {
         let node = &self.nodes[id as usize];
-        (node.soft, node.used_at + BONUS.get(node.queue()).map_or(0, |bonus| bonus * self.capacity / 2))
+        let Some(bonus) = self.reuse.bonus.get(node.queue()) else { return (true, node.used_at as i64) };
+        let age = self.clock.wrapping_sub(node.used_at);
+        (false, ((bonus * self.capacity as f64) as i64).saturating_sub_unsigned(age))
     }
 
     /// All objects, the next to go first.
@@ -131,8 +154,11 @@ impl Policy {
         })
     }
 
-    fn link(&mut self, id: ObjectId) {
+    fn link(&mut self, id: ObjectId, weight: u64) {
         let node = &mut self.nodes[id as usize];
+        if !node.soft {
+            self.reuse.begin(node.hits, weight);
+        }
         let queue = node.queue();
         let older = std::mem::replace(&mut self.newest[queue], id);
         (node.older, node.newer) = (older, NONE);
@@ -157,78 +183,4 @@ impl Policy {
 }
 
 #[cfg(test)]
-mod tests {
-    use std::collections::BTreeSet;
-
-    use super::*;
-
-    /// A pool of ten objects of one byte, each its own key.
-    struct Pool(Policy, BTreeSet<ObjectId>);
-
-    fn hash(id: ObjectId) -> u64 {
-        u64::from(id).wrapping_mul(0x9e37_79b9_7f4a_7c15)
-    }
-
-    impl Pool {
-        fn new() -> Self {
-            Self(Policy { capacity: 10, ..Policy::default() }, BTreeSet::new())
-        }
-
-        fn put(&mut self, id: ObjectId, soft: bool) {
-            if self.1.len() == 10 {
-                let victim = self.0.victims().next().unwrap();
-                self.0.remember(victim, hash(victim));
-                self.0.remove(victim);
-                self.1.remove(&victim);
-            }
-            self.0.insert(id, hash(id), 1, soft);
-            self.1.insert(id);
-        }
-
-        fn scan(&mut self, ids: std::ops::Range<ObjectId>) {
-            ids.for_each(|id| self.put(id, false));
-        }
-    }
-
-    #[test]
-    fn unread_objects_go_in_order_of_use() {
-        let mut pool = Pool::new();
-        pool.scan(0..4);
-        pool.0.refresh(1);
-        assert_eq!(pool.0.victims().collect::<Vec<_>>(), [0, 2, 3, 1]);
-    }
-
-    #[test]
-    fn a_read_object_outlasts_a_scan_but_not_for_ever() {
-        let mut pool = Pool::new();
-        pool.scan(0..10);
-        pool.0.hit(0, 1);
-        pool.scan(10..30);
-        assert!(pool.1.contains(&0));
-        pool.scan(30..70);
-        assert!(!pool.1.contains(&0));
-    }
-
-    #[test]
-    fn only_a_key_that_returns_soon_counts_as_used() {
-        for (gap, kept) in [(20, true), (100, false)] {
-            let mut pool = Pool::new();
-            pool.scan(0..gap);
-            pool.put(0, false);
-            pool.scan(200..215);
-            assert_eq!(pool.1.contains(&0), kept);
-        }
-    }
-
-    #[test]
-    fn a_soft_pin_goes_last_until_it_lapses() {
-        let mut pool = Pool::new();
-        pool.put(0, true);
-        for (seconds, kept) in [(59, true), (60, false)] {
-            pool.0.now = Duration::from_secs(seconds.into());
-            pool.0.lapse_soft_pins(Duration::from_secs(60));
-            pool.scan(seconds * 100..seconds * 100 + 100);
-            assert_eq!(pool.1.contains(&0), kept);
-        }
-    }
-}
+mod tests;

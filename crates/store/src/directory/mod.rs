@@ -14,6 +14,7 @@ mod placement;
 mod pool;
 mod recovery;
 mod requests;
+mod reuse;
 mod sessions;
 mod space;
 mod table;

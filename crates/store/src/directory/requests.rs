@@ -121,11 +121,15 @@ impl Directory {
     }
 
     fn sizes(&mut self, keys: &[String], refresh: bool) -> Vec<Option<u64>> {
-        let found: Vec<_> = keys.iter().map(|key| self.catalog.find(key)).collect();
+        let found = self.find_all(keys, refresh);
         if refresh {
             self.touch_all(&found, false);
         }
         found.into_iter().map(|id| Some(self.catalog.object(id?).size)).collect()
+    }
+
+    fn find_all(&mut self, keys: &[String], is_use: bool) -> Vec<Option<ObjectId>> {
+        keys.iter().map(|key| if is_use { self.catalog.want(key) } else { self.catalog.find(key) }).collect()
     }
 
     /// Last to first, because the later keys of a batch are often of no use without the earlier, and so should go first.
@@ -134,7 +138,7 @@ impl Directory {
     }
 
     fn locate(&mut self, keys: &[String], hit: bool) -> Vec<Result<Located, Refusal>> {
-        let found: Vec<_> = keys.iter().map(|key| self.catalog.find(key)).collect();
+        let found = self.find_all(keys, hit);
         if hit {
             self.touch_all(&found, true);
             let hits = found.iter().flatten().count();
