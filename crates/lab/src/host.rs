@@ -152,6 +152,11 @@ impl Host {
         self.namespace.command(program)
     }
 
+    /// A path to its network namespace, for `nsenter`.
+    pub fn namespace_path(&self) -> String {
+        self.namespace.path()
+    }
+
     /// Moves this process to the host. It must have one thread, as at the start of [`in_lab`](crate::in_lab).
     pub fn enter(&self) {
         eventually("no other thread would stay behind", || Usage::of_this_process().threads == 1);

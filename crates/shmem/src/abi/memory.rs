@@ -1,0 +1,71 @@
+//! Allocation, and questions about addresses.
+
+use std::ffi::c_int;
+
+use crate::call::Site;
+use crate::job::Job;
+use crate::lock;
+use crate::memory::Address;
+use crate::team::Handle;
+
+#[unsafe(no_mangle)]
+extern "C" fn polyrail_allocate(call: Site, count: usize, size: usize, alignment: usize, zeroed: bool) -> Address {
+    let (job, len) = (Job::of(call), count.saturating_mul(size));
+    if len == 0 {
+        return Address::NULL;
+    }
+    let mut heap = lock(&job.heap);
+    let used_before = heap.high_water;
+    let offset = alignment.is_power_of_two().then(|| heap.allocate(len, alignment)).flatten();
+    drop(heap);
+    if let Some(offset) = offset.filter(|offset| zeroed && *offset < used_before) {
+        job.space.heap().part(offset, len.min(used_before - offset)).zero();
+    }
+    job.barrier_all(call);
+    offset.map_or(Address::NULL, |offset| job.space.heap().part(offset, len).start())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn polyrail_reallocate(call: Site, block: Address, len: usize) -> Address {
+    if block == Address::NULL {
+        return if len == 0 { block } else { polyrail_allocate(call, 1, len, 1, false) };
+    }
+    let job = Job::of(call);
+    let (memory, offset) = (job.space.heap(), block.0.wrapping_sub(job.space.heap().start().0));
+    let Some(old_len) = lock(&job.heap).block_len(offset) else {
+        call.fail(format_args!("address {:#x} is not a block of the symmetric heap, or has been freed", block.0));
+    };
+    job.barrier_all(call);
+    if len == 0 {
+        lock(&job.heap).free(offset);
+        return Address::NULL;
+    }
+    let (moved_to, kept) = (lock(&job.heap).resize(offset, len), len.min(old_len));
+    if let Some(moved_to) = moved_to.filter(|moved_to| *moved_to != offset) {
+        memory.part(moved_to, kept).copy_from(memory.part(offset, kept));
+    }
+    job.barrier_all(call);
+    moved_to.map_or(Address::NULL, |offset| memory.part(offset, len).start())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn polyrail_pe_accessible(call: Site, pe: c_int) -> bool {
+    (pe as usize) < Job::of(call).pes
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn polyrail_addr_accessible(call: Site, address: Address, pe: c_int) -> bool {
+    let job = Job::of(call);
+    let place = job.space.find(address.span(1)).filter(|_| polyrail_pe_accessible(call, pe));
+    place.is_some_and(|place| job.network.has_segment(pe as usize, place.segment))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn polyrail_ptr(call: Site, team: Handle, address: Address, pe: c_int) -> Address {
+    let job = Job::of(call);
+    let view = || {
+        let pe = *team.team(job)?.group.members.get(pe as usize)?;
+        job.space.view(job.space.find(address.span(1))?, 1, pe as usize)
+    };
+    view().map_or(Address::NULL, |view| view.start())
+}

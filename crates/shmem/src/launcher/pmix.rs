@@ -1,0 +1,156 @@
+//! PMIx, which Open MPI's `mpirun` and Slurm serve. Its library is loaded only when one of them has started us.
+
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::io;
+use std::ptr::{null, null_mut};
+
+use super::Launcher;
+
+const LIBRARIES: [&CStr; 2] = [c"libpmix.so.2", c"libpmix.so"];
+const WHOLE_JOB: u32 = u32::MAX - 1;
+const GLOBAL_SCOPE: u8 = 3;
+const BOOL: u16 = 1;
+const UINT32: u16 = 14;
+const BYTE_OBJECT: u16 = 27;
+const DONE_AT_ONCE: c_int = -157;
+
+#[derive(Clone)]
+#[repr(C)]
+struct Process {
+    namespace: [u8; 256],
+    rank: u32,
+}
+
+#[repr(C)]
+struct Value {
+    kind: u16,
+    data: Data,
+}
+
+#[repr(C)]
+union Data {
+    flag: bool,
+    number: u32,
+    bytes: libc::iovec,
+    largest: [u64; 3],
+}
+
+#[repr(C)]
+struct Info {
+    key: [u8; 512],
+    flags: u32,
+    value: Value,
+}
+
+pub struct Pmix {
+    me: Process,
+    pes: usize,
+    put: unsafe extern "C" fn(u8, *const c_char, *const Value) -> c_int,
+    commit: unsafe extern "C" fn() -> c_int,
+    fence: unsafe extern "C" fn(*const Process, usize, *const Info, usize) -> c_int,
+    get: unsafe extern "C" fn(*const Process, *const c_char, *const Info, usize, *mut *mut Value) -> c_int,
+    abort: unsafe extern "C" fn(c_int, *const c_char, *const Process, usize) -> c_int,
+    finalize: unsafe extern "C" fn(*const Info, usize) -> c_int,
+}
+
+fn check(call: &str, status: c_int) -> io::Result<()> {
+    if matches!(status, 0 | DONE_AT_ONCE) {
+        Ok(())
+    } else {
+        Err(io::Error::other(format!("{call} failed with {status}")))
+    }
+}
+
+/// # Safety
+/// `library` must be loaded, and `F` must be the function's type.
+unsafe fn function<F>(library: *mut c_void, name: &CStr) -> io::Result<F> {
+    // SAFETY: the caller vouches for the library and the type.
+    let found = unsafe { std::mem::transmute_copy::<_, Option<F>>(&libc::dlsym(library, name.as_ptr())) };
+    found.ok_or_else(|| io::Error::other(format!("the PMIx library has no {name:?}")))
+}
+
+impl Pmix {
+    pub fn connect() -> io::Result<Self> {
+        // SAFETY: the name is a string. The library's plug-ins need its symbols to be global.
+        let load = |name: &CStr| unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL) };
+        let missing = "the launcher speaks PMIx, but libpmix.so.2 cannot be loaded; add its folder to LD_LIBRARY_PATH";
+        let library = LIBRARIES.into_iter().map(load).find(|it| !it.is_null()).ok_or(io::Error::other(missing))?;
+        let mut me = Process { namespace: [0; 256], rank: 0 };
+        // SAFETY: these are the types that the PMIx standard gives, and `init` only fills in `me`.
+        let mut pmix = unsafe {
+            let init: unsafe extern "C" fn(*mut Process, *mut Info, usize) -> c_int = function(library, c"PMIx_Init")?;
+            check("PMIx_Init", init(&mut me, null_mut(), 0))?;
+            Self {
+                me,
+                pes: 0,
+                put: function(library, c"PMIx_Put")?,
+                commit: function(library, c"PMIx_Commit")?,
+                fence: function(library, c"PMIx_Fence")?,
+                get: function(library, c"PMIx_Get")?,
+                abort: function(library, c"PMIx_Abort")?,
+                finalize: function(library, c"PMIx_Finalize")?,
+            }
+        };
+        // SAFETY: `value` has checked its kind.
+        pmix.pes = unsafe { pmix.value(WHOLE_JOB, c"pmix.job.size", UINT32)?.number } as usize;
+        Ok(pmix)
+    }
+
+    fn value(&self, rank: u32, key: &CStr, kind: u16) -> io::Result<Data> {
+        let mut found = null_mut();
+        // SAFETY: on success the library gives us a value from `malloc`.
+        let value = unsafe {
+            check("PMIx_Get", (self.get)(&Process { rank, ..self.me.clone() }, key.as_ptr(), null(), 0, &mut found))?;
+            let value = found.read();
+            libc::free(found.cast());
+            value
+        };
+        (value.kind == kind)
+            .then_some(value.data)
+            .ok_or_else(|| io::Error::other(format!("{key:?} has the wrong type")))
+    }
+}
+
+impl Launcher for Pmix {
+    fn name(&self) -> &'static str {
+        "PMIx"
+    }
+
+    fn position(&self) -> (usize, usize) {
+        (self.me.rank as usize, self.pes)
+    }
+
+    fn publish(&self, key: &str, value: &[u8]) -> io::Result<()> {
+        // An empty value would be taken for a missing one.
+        let (key, bytes) = (CString::new(key)?, [&[0], value].concat());
+        let data = Data { bytes: libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() } };
+        let mut collect = Info { key: [0; 512], flags: 0, value: Value { kind: BOOL, data: Data { flag: true } } };
+        collect.key[..12].copy_from_slice(b"pmix.collect");
+        // SAFETY: the library copies what it is given.
+        unsafe {
+            check("PMIx_Put", (self.put)(GLOBAL_SCOPE, key.as_ptr(), &Value { kind: BYTE_OBJECT, data }))?;
+            check("PMIx_Commit", (self.commit)())?;
+            check("PMIx_Fence", (self.fence)(&Process { rank: WHOLE_JOB, ..self.me.clone() }, 1, &collect, 1))
+        }
+    }
+
+    fn look_up(&self, key: &str, pe: usize) -> io::Result<Vec<u8>> {
+        let data = self.value(pe as u32, &CString::new(key)?, BYTE_OBJECT)?;
+        // SAFETY: its kind has been checked, and its bytes are ours, from `malloc`, and not empty.
+        unsafe {
+            let value = std::slice::from_raw_parts(data.bytes.iov_base.cast::<u8>(), data.bytes.iov_len)[1..].to_vec();
+            libc::free(data.bytes.iov_base);
+            Ok(value)
+        }
+    }
+
+    fn finalize(&self) {
+        // SAFETY: it needs no arguments.
+        unsafe { (self.finalize)(null(), 0) };
+    }
+
+    fn abort(&self, status: i32) {
+        // SAFETY: no list of processes means all of the job's.
+        unsafe { (self.abort)(status, c"an OpenSHMEM PE ended the job".as_ptr(), null(), 0) };
+    }
+}

@@ -1,0 +1,122 @@
+/* Small jobs that the tests look at from outside. The argument names one. */
+#include <pshmem.h>
+#include <pthread.h>
+#include <signal.h>
+#include <unistd.h>
+
+#include "check.h"
+
+static long word, barriers, sync_words[SHMEM_SYNC_SIZE];
+static const long constant = 1;
+
+/* A profiler's wrapper, which must see the program's calls and none of the library's. */
+void shmem_barrier_all(void)
+{
+    barriers++;
+    pshmem_barrier_all();
+}
+
+static void *idle(void *unused)
+{
+    for (;;) pause();
+    return unused;
+}
+
+/* Uses the heap and a global, and says which of the next PE's it has a pointer to. */
+static void ring(void)
+{
+    long *heap = shmem_malloc(sizeof(long)), before = barriers;
+    shmem_long_p(&word, me + 1, right);
+    shmem_fence();
+    shmem_long_p(heap, me + 1, right);
+    shmem_long_wait_until(heap, SHMEM_CMP_NE, 0);
+    CHECK(*heap == left + 1 && word == left + 1);
+    shmem_barrier_all();
+    CHECK(before == 0 && barriers == 1);
+    printf("PE %d of %d: heap %d, globals %d\n", me, pes, !!shmem_ptr(heap, right), !!shmem_ptr(&word, right));
+}
+
+static void *await_end(void *stop)
+{
+    while (read(0, &(char){0}, 1) > 0) {}
+    shmem_long_atomic_set(stop, 1, 0);
+    return NULL;
+}
+
+/* Counts and copies until PE 0's input ends, and checks that nothing was lost or done twice. */
+static void endure(void)
+{
+    enum { BULK = 1 << 20 };
+    static long stop, stopped, counted, all_counted;
+    unsigned char *there = shmem_malloc(BULK), *here = malloc(BULK);
+    pthread_t reader;
+    if (me == 0) pthread_create(&reader, NULL, await_end, &stop);
+    for (int round = 0; !stopped; round++) {
+        fill(here, BULK, me + round);
+        shmem_putmem_nbi(there, here, BULK, right);
+        for (int k = 0; k < 20; k++, counted += 2) {
+            shmem_long_atomic_inc(&word, 0);
+            shmem_long_atomic_fetch_inc(&word, 0);
+        }
+        shmem_barrier_all();
+        CHECK(holds(there, BULK, left + round));
+        long seen = shmem_long_atomic_fetch(&stop, me);
+        shmem_long_max_reduce(SHMEM_TEAM_WORLD, &stopped, &seen, 1);
+        if (me == 0) puts("round");
+    }
+    shmem_long_sum_reduce(SHMEM_TEAM_WORLD, &all_counted, &counted, 1);
+    CHECK(shmem_long_g(&word, 0) == all_counted);
+}
+
+#define IS(name) (strcmp(scenario, name) == 0)
+
+/* The last PE misbehaves while the others wait for it. */
+static void misbehave(const char *scenario, long *heap)
+{
+    long local = 0;
+    if (IS("return-3")) exit(3);
+    if (IS("return-0")) exit(0);
+    if (IS("vanish")) _exit(0);
+    if (IS("global-exit-7")) shmem_global_exit(7);
+    if (IS("global-exit-0")) shmem_global_exit(0);
+    if (IS("killed")) raise(SIGKILL);
+    if (IS("hang")) idle(NULL);
+    if (IS("not-symmetric")) shmem_long_put(&local, heap, 1, 0);
+    if (IS("past-the-heap")) shmem_getmem(&local, heap, (size_t)1 << 40, 0);
+    if (IS("constant")) shmem_long_p((long *)&constant, 2, 0);
+    if (IS("misaligned")) shmem_long_atomic_inc((long *)((char *)heap + 4), 0);
+    if (IS("no-such-pe")) shmem_long_atomic_fetch(heap, pes);
+    if (IS("negative-pe")) shmem_long_g(heap, -1);
+    if (IS("invalid-context")) shmem_ctx_long_p(SHMEM_CTX_INVALID, heap, 1, 0);
+    if (IS("bad-comparison")) shmem_long_wait_until(heap, 99, 0);
+    if (IS("bad-free")) shmem_free(heap + 1);
+    if (IS("bad-active-set")) shmem_barrier(0, 1, pes, sync_words);
+    if (IS("unset-lock")) shmem_clear_lock(&word);
+    if (IS("other-collective")) shmem_long_sum_reduce(SHMEM_TEAM_WORLD, heap, heap, 2);
+}
+
+int main(int argc, char **argv)
+{
+    const char *scenario = argv[argc - 1];
+    pthread_t thread;
+    if (IS("before-init")) shmem_malloc(8);
+    if (IS("ring-with-a-thread")) pthread_create(&thread, NULL, idle, NULL);
+    if (IS("ring-without-finalize")) start_pes(0);
+    begin();
+    if (strncmp(scenario, "ring", 4) == 0) {
+        ring();
+    } else if (IS("endure")) {
+        endure();
+    } else {
+        long *heap = shmem_calloc(4, sizeof(long));
+        printf("process %d\nunfinished line of PE %d;", getpid(), me);
+        shmem_barrier_all();
+        if (me == pes - 1) misbehave(scenario, heap);
+        shmem_barrier_all();
+    }
+    if (!IS("ring-without-finalize")) shmem_finalize();
+    if (IS("after-finalize")) shmem_my_pe();
+    if (IS("return-3-after-finalize") && me == 0) return 3;
+    if (IS("return-3-after-finalize")) usleep(200000), puts("finished");
+    if (IS("vanish-after-finalize")) _exit(0);
+}

@@ -1,0 +1,102 @@
+//! How jobs end, and what is said about bad input.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+
+use polyrail_lab::Process;
+
+use crate::support::*;
+
+/// Runs a scenario of three PEs, near and then far.
+fn both_ways(scenario: &str) -> [Outcome; 2] {
+    [None, Some(TCP)].map(|variable| Outcome::of(oshrun(3, &scenarios()).arg(scenario).envs(variable)))
+}
+
+#[test]
+fn a_pe_that_ends_badly_ends_the_job_with_its_status() {
+    for (scenario, status, error) in [
+        ("killed", 137, "PE 2 ended by signal: 9"),
+        ("vanish", 1, "PE 2 exited without shmem_finalize"),
+        ("return-0", 1, "polyrail: PE "),
+    ] {
+        both_ways(scenario).into_iter().for_each(|job| assert_no_orphans(&job.ended_with(status, error).output, 3));
+    }
+}
+
+#[test]
+fn an_exit_during_a_barrier_flushes_every_pe_and_gives_its_status() {
+    for (scenario, status) in [("global-exit-7", 7), ("global-exit-0", 0), ("return-3", 3)] {
+        for job in both_ways(scenario) {
+            let job = job.ended_with(status, "");
+            assert_eq!((job.output.matches("unfinished line").count(), &*job.errors), (3, ""), "{job:?}");
+            assert_no_orphans(&job.output, 3);
+        }
+    }
+}
+
+#[test]
+fn finalizing_may_be_left_out_and_frees_a_pe_to_end_as_it_likes() {
+    both_ways("ring-without-finalize").into_iter().for_each(|job| assert_eq!(job.succeeded().lines().count(), 3));
+    both_ways("vanish-after-finalize").into_iter().for_each(|job| _ = job.succeeded());
+    for job in both_ways("return-3-after-finalize") {
+        assert_eq!(job.ended_with(3, "").output.matches("finished\n").count(), 2);
+    }
+}
+
+#[test]
+fn a_launcher_that_is_stopped_leaves_no_pe_even_behind_a_shell() {
+    for signal in [libc::SIGTERM, libc::SIGKILL] {
+        let mut command = Command::new(tool("oshrun"));
+        command.args(["-np", "2", "sh", "-c", "\"$0\" hang; true"]).arg(scenarios()).stdout(Stdio::piped());
+        let mut launcher = Process::spawn(&mut command);
+        let mut lines = BufReader::new(launcher.child().stdout.take().unwrap()).lines();
+        let output = lines.by_ref().take(2).map(|line| line.unwrap() + "\n").collect::<String>();
+        launcher.signal(signal);
+        assert_eq!(launcher.wait().code(), (signal == libc::SIGTERM).then_some(143));
+        assert_no_orphans(&output, 2);
+    }
+}
+
+#[test]
+fn a_pe_that_never_joins_does_not_leave_the_others_waiting() {
+    let mut job = oshrun(2, "sh".as_ref());
+    job.args(["-c", "[ $PMI_RANK = 1 ] || exec \"$0\" ring"]).arg(scenarios());
+    Outcome::of(&mut job).ended_with(1, "PE 1 has exited, but others wait for it");
+}
+
+#[test]
+fn bad_calls_name_the_call_the_pe_and_the_cause() {
+    for (scenario, call, cause) in [
+        ("not-symmetric", "PE 2: shmem_long_put", "is not symmetric"),
+        ("past-the-heap", "PE 2: shmem_getmem", "reach past the symmetric heap"),
+        ("constant", "PE 2: shmem_long_p", "is constant"),
+        ("misaligned", "PE 2: shmem_long_atomic_inc", "not aligned to 8 bytes"),
+        ("no-such-pe", "PE 2: shmem_long_atomic_fetch", "PE 3 is out of range"),
+        ("negative-pe", "PE 2: shmem_long_g", "PE -1 is out of range"),
+        ("invalid-context", "PE 2: shmem_ctx_long_p", "SHMEM_CTX_INVALID"),
+        ("bad-comparison", "PE 2: shmem_long_wait_until", "99 is not one of"),
+        ("bad-free", "PE 2: shmem_free", "not a block"),
+        ("bad-active-set", "PE 2: shmem_barrier", "out of range"),
+        ("unset-lock", "PE 2: shmem_clear_lock", "not set"),
+        ("other-collective", "polyrail: PE ", "has made another collective"),
+        ("before-init", "shmem_malloc", "before shmem_init"),
+        ("after-finalize", "shmem_my_pe", "after shmem_finalize"),
+    ] {
+        both_ways(scenario).into_iter().for_each(|job| _ = job.ended_with(1, call).ended_with(1, cause));
+    }
+}
+
+#[test]
+fn bad_settings_name_the_variable() {
+    for (name, value, cause) in [
+        ("SHMEM_SYMMETRIC_SIZE", "lots", "\"lots\" is not a size"),
+        ("SHMEM_SYMMETRIC_SIZE", "900t", "has only"),
+        ("POLYRAIL_ALLOCATOR", "verbs", "is not an allocator"),
+    ] {
+        let job = Outcome::of(oshrun(2, &scenarios()).arg("ring").env(name, value));
+        job.ended_with(1, "shmem_init").ended_with(1, name).ended_with(1, cause);
+    }
+    let mut uneven = oshrun(2, "sh".as_ref());
+    uneven.args(["-c", "SHMEM_SYMMETRIC_SIZE=1${PMI_RANK}m exec \"$0\" ring"]).arg(scenarios());
+    Outcome::of(&mut uneven).ended_with(1, "a symmetric heap of 10485760 bytes");
+}

@@ -1,0 +1,51 @@
+//! Every family of functions, by every way that PEs on one host can reach each other.
+
+use crate::support::*;
+
+fn all_pass(pes: usize, variables: &[(&str, &str)]) {
+    for program in families() {
+        Outcome::of(oshrun(pes, &program).envs(variables.iter().copied())).succeeded();
+    }
+}
+
+#[test]
+fn with_loads_and_stores() {
+    [1, 2, 7].into_iter().for_each(|pes| all_pass(pes, &[]));
+}
+
+#[test]
+fn with_more_pes_than_cores() {
+    all_pass(16, &[]);
+}
+
+#[test]
+fn over_tcp() {
+    [2, 5].into_iter().for_each(|pes| all_pass(pes, &[TCP]));
+}
+
+#[test]
+fn under_the_other_allocators() {
+    ["sysv", "mmap"].into_iter().for_each(|allocator| all_pass(3, &[("POLYRAIL_ALLOCATOR", allocator)]));
+}
+
+#[test]
+fn pointers_reach_what_is_shared_and_the_rest_works_without() {
+    let memfd = ("POLYRAIL_ALLOCATOR", "memfd");
+    for (scenario, variable, reached) in [
+        ("ring", memfd, "heap 1, globals 1"),
+        ("ring", ("POLYRAIL_ALLOCATOR", "sysv"), "heap 1, globals 1"),
+        ("ring", ("POLYRAIL_ALLOCATOR", "mmap"), "heap 0, globals 0"),
+        ("ring", TCP, "heap 0, globals 0"),
+        ("ring-with-a-thread", memfd, "heap 1, globals 0"),
+    ] {
+        let output = Outcome::of(oshrun(2, &scenarios()).arg(scenario).env(variable.0, variable.1)).succeeded();
+        assert_eq!(output.matches(reached).count(), 2, "{scenario} with {variable:?}: {output}");
+    }
+}
+
+#[test]
+fn five_hundred_launches_at_random_addresses_all_work() {
+    for launch in 0..500 {
+        Outcome::of(oshrun(2, &scenarios()).arg("ring").envs((launch % 5 == 0).then_some(TCP))).succeeded();
+    }
+}

@@ -1,0 +1,101 @@
+//! Jobs across hosts, and under other launchers. All of them run in the lab's namespaces.
+
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use polyrail_lab::{Cut, Host, Lab, Layout, Process, UNSHAPED, skip};
+
+use crate::support::*;
+
+/// Has `oshrun` start PE `n` on host `placement[n]`.
+fn across(hosts: &[Host], placement: &[usize], program: &Path) -> Command {
+    let entry = |(pe, host): (usize, &usize)| {
+        format!("{pe}) exec nsenter --net={} \"$0\" \"$@\";;", hosts[*host].namespace_path())
+    };
+    let mut command = limited(hosts[0].command("timeout"), tool("oshrun"));
+    let script = format!("case $PMI_RANK in {} esac", placement.iter().enumerate().map(entry).collect::<String>());
+    command.args(["-np", &placement.len().to_string(), "sh", "-c", &script]).arg(program);
+    command
+}
+
+#[test]
+fn near_and_far_pes_share_a_job() {
+    let Some(mut lab) = Lab::new() else { return };
+    let hosts = [3, 2, 1].map(|rails| lab.host(Layout::Routed, &vec![UNSHAPED; rails]));
+    let placement = [0, 1, 1, 0, 2, 0];
+    let output = Outcome::of(across(&hosts, &placement, &scenarios()).arg("ring")).succeeded();
+    assert!(
+        output.contains("PE 1 of 6: heap 1, globals 1") && output.contains("PE 2 of 6: heap 0, globals 0"),
+        "{output}"
+    );
+    families().for_each(|program| _ = Outcome::of(&mut across(&hosts, &placement, &program)).succeeded());
+}
+
+#[test]
+fn counts_stay_exact_while_rails_are_cut() {
+    let Some(mut lab) = Lab::new() else { return };
+    let hosts = [3, 2].map(|rails| lab.host(Layout::Routed, &vec![400; rails]));
+    let mut command = across(&hosts, &[0, 1, 1], &scenarios());
+    let mut job = Process::spawn(command.arg("endure").stdin(Stdio::piped()).stdout(Stdio::piped()));
+    let mut rounds = BufReader::new(job.child().stdout.take().unwrap()).lines();
+    let mut goes_on = || assert_eq!(rounds.by_ref().take(4).count(), 4, "the job has ended");
+    goes_on();
+    assert!(hosts.iter().flat_map(Host::wire_bytes).all(|bytes| bytes > 16 << 10), "a rail is unused");
+    for (host, rail, cut) in [(1, 0, Cut::Silent), (0, 0, Cut::Carrier), (0, 1, Cut::Inbound), (1, 1, Cut::Outbound)] {
+        hosts[host].cut(rail, cut);
+        goes_on();
+        hosts[host].mend(rail);
+        goes_on();
+    }
+    drop(job.child().stdin.take());
+    rounds.count();
+    assert_eq!(job.wait().code(), Some(0));
+}
+
+#[test]
+fn a_job_on_one_host_listens_on_loopback_alone() {
+    let Some(mut lab) = Lab::new() else { return };
+    let hosts = [lab.host(Layout::Routed, &[UNSHAPED])];
+    let mut command = across(&hosts, &[0, 0], &scenarios());
+    let mut job = Process::spawn(command.arg("endure").envs([TCP]).stdin(Stdio::piped()).stdout(Stdio::piped()));
+    let mut rounds = BufReader::new(job.child().stdout.take().unwrap()).lines();
+    rounds.next().unwrap().unwrap();
+    let sockets = hosts[0].shell("ss --no-header --all --tcp --numeric");
+    let is_loopback = |line: &str| line.split_whitespace().nth(3).is_some_and(|local| local.starts_with("127.0.0.1"));
+    assert!(sockets.lines().count() >= 4 && sockets.lines().all(is_loopback), "{sockets}");
+    drop(job.child().stdin.take());
+    rounds.count();
+    assert_eq!(job.wait().code(), Some(0));
+}
+
+fn works_under(launcher: &str, options: &[&str], protocol: &str) {
+    if Command::new(launcher).arg("--version").output().is_err() {
+        return skip(&format!("{launcher} is not installed"));
+    }
+    let Some(mut lab) = Lab::new() else { return };
+    let host = lab.host(Layout::Routed, &[UNSHAPED]);
+    let job = |program: &Path| {
+        let mut command = limited(host.command("timeout"), launcher);
+        command.args(options).args(["-n", "3"]).arg(program);
+        command
+    };
+    let output = Outcome::of(job(&scenarios()).arg("ring-without-finalize").env("SHMEM_INFO", "1")).succeeded();
+    assert!(output.contains(protocol) && output.matches("of 3: heap 1, globals 1").count() == 3, "{output}");
+    Outcome::of(job(&program("tests/c/memory.c")).envs([TCP])).succeeded();
+    for (scenario, status) in [("global-exit-7", 7), ("global-exit-0", 0), ("return-3", 3), ("not-symmetric", 1)] {
+        assert_no_orphans(&Outcome::of(job(&scenarios()).arg(scenario)).ended_with(status, "").output, 3);
+    }
+    let killed = Outcome::of(job(&scenarios()).arg("killed"));
+    assert!(matches!(killed.status, Some(9 | 137)), "{killed:?}");
+}
+
+#[test]
+fn open_mpis_launcher_starts_and_ends_jobs() {
+    works_under("mpirun.openmpi", &["--allow-run-as-root", "--oversubscribe"], "Launcher: PMIx");
+}
+
+#[test]
+fn mpichs_launcher_starts_and_ends_jobs() {
+    works_under("mpiexec.hydra", &["-localhost", "127.0.0.1"], "Launcher: PMI-1");
+}

@@ -1,0 +1,7 @@
+//! Installs OpenSHMEM, compiles the C programs of `tests/c` and `examples` against it, and runs them as users would.
+
+mod endings;
+mod families;
+mod hosts;
+mod support;
+mod tools;

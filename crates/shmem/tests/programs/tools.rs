@@ -1,0 +1,85 @@
+//! The installed tree: wrappers, headers, exports, and what a job says of itself.
+
+use std::process::Command;
+
+use crate::support::*;
+
+#[test]
+fn the_examples_and_the_cxx_overloads_work() {
+    for variable in [None, Some(TCP)] {
+        let run = |source, argument| Outcome::of(oshrun(3, &program(source)).arg(argument).envs(variable)).succeeded();
+        assert!(run("examples/hello.c", "").contains("PE 0 of 3 was greeted by PE 2\n"));
+        assert!(run("examples/histogram.c", "20000").starts_with("60000 of 60000 updates counted"));
+        assert!(run("examples/pipeline.c", "5").ends_with(" MB/s\n"));
+        run("tests/c/overloads.cpp", "");
+    }
+}
+
+#[test]
+fn a_program_needs_neither_the_wrapper_nor_a_launcher() {
+    let script = "eval \"cc '$0/examples/hello.c' $(pkg-config --cflags --libs polyrail-shmem) -o plain\" && ./plain";
+    let mut shell = Command::new("sh");
+    shell.args(["-c", script, CRATE]).current_dir(&*PREFIX).env("PKG_CONFIG_PATH", PREFIX.join("lib/pkgconfig"));
+    assert_eq!(Outcome::of(&mut shell).succeeded(), "PE 0 of 1 was greeted by PE 0\n");
+}
+
+#[test]
+fn the_headers_compile_in_every_dialect() {
+    for (language, standard) in [("c", "c89"), ("c", "c99"), ("c", "c17"), ("c++", "c++98"), ("c++", "c++17")] {
+        let mut compiler = Command::new(tool("oshcc"));
+        compiler.args([
+            "-fsyntax-only",
+            "-Wall",
+            "-Wextra",
+            "-pedantic",
+            "-Werror",
+            "-include",
+            "pshmem.h",
+            "-x",
+            language,
+        ]);
+        let job = Outcome::of(compiler.arg(format!("-std={standard}")).arg("/dev/null"));
+        assert_eq!((job.status, &*job.errors), (Some(0), ""), "{standard}");
+    }
+}
+
+#[test]
+fn each_declared_function_is_exported_under_both_names_and_nothing_else_is() {
+    let header = std::fs::read_to_string(PREFIX.join("include/pshmem.h")).unwrap();
+    let declared = header
+        .lines()
+        .filter(|line| line.ends_with(");"))
+        .filter_map(|line| line.split('(').next()?.rsplit([' ', '*']).next());
+    let mut wanted: Vec<_> = declared.flat_map(|name| [name, &name[1..]]).collect();
+    let symbols =
+        Outcome::of(Command::new("nm").args(["-D", "--defined-only"]).arg(PREFIX.join("lib/libpolyrail-shmem.so")))
+            .succeeded();
+    let mut exported: Vec<_> = symbols.lines().filter_map(|line| line.rsplit(' ').next()).collect();
+    wanted.sort_unstable();
+    exported.sort_unstable();
+    assert_eq!(exported, wanted);
+    // The specification has 1,685 names that are not deprecated. We add 28 waits and tests on `short` and its kin.
+    let current = header.split("/* Deprecated").next().unwrap();
+    assert_eq!(current.lines().filter(|line| line.ends_with(");")).count(), 1685 + 28);
+}
+
+#[test]
+fn shmem_info_prints_the_choices_once() {
+    let mut job = oshrun(2, &scenarios());
+    job.arg("ring").env_remove("SHMEM_SYMMETRIC_SIZE").env("SMA_SYMMETRIC_SIZE", "1.5M");
+    let output = Outcome::of(job.env("SHMEM_INFO", "1").env("POLYRAIL_ALLOCATOR", "sysv")).succeeded();
+    for line in ["OpenSHMEM 1.6\n", ": 1572864\n", "comes from: sysv\n", "reaches 2 of 2 PEs"] {
+        assert_eq!(output.matches(line).count(), 1, "{line:?} in {output}");
+    }
+}
+
+#[test]
+fn oshrun_runs_any_program_and_refuses_bad_options() {
+    let run = |arguments: &[&str]| Outcome::of(Command::new(tool("oshrun")).args(arguments));
+    assert_eq!(run(&["-n", "3", "-x", "WORD=hi", "--oversubscribe", "printenv", "WORD"]).succeeded(), "hi\n".repeat(3));
+    run(&["-np", "0", "true"]).ended_with(2, "\"0\" is not a number of PEs");
+    run(&["--hostfile", "hosts", "true"]).ended_with(2, "\"--hostfile\" is not an option");
+    run(&["-np", "2"]).ended_with(2, "name a program");
+    run(&["-np", "2", "./no-such-program"]).ended_with(127, "cannot run \"./no-such-program\"");
+    run(&["-np", "2", "sh", "-c", "exit 5"]).ended_with(5, "exited with status 5");
+}
