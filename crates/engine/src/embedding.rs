@@ -31,7 +31,7 @@ impl Engine {
     pub fn allocate_mappable(&self, allocator: Allocator, len: usize) -> Result<Region> {
         self.shared.check_open()?;
         let failed = |error| Error::system(format!("allocate {len} bytes with {allocator}"), error);
-        let (backing, owner) = allocator.allocate_mappable(len).map_err(failed)?;
+        let (backing, owner) = allocator.allocate_mappable(&self.shared.roster, len).map_err(failed)?;
         self.insert(backing, Rights::ReadWrite, owner)
     }
 

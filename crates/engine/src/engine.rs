@@ -6,7 +6,7 @@ use std::fs::File;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 use std::task::Poll;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -62,7 +62,7 @@ impl EngineBuilder {
             return Err(Error::new(ErrorKind::Invalid, "the token is empty"));
         }
         let incarnation = getrandom::u64().map_err(|error| Error::new(ErrorKind::System, error.to_string()))?;
-        let poller = Poller::new().map_err(|error| Error::system("start the engine", error))?;
+        let poller = Poller::new().map(Arc::new).map_err(|error| Error::system("start the engine", error))?;
         // Before the first look at the interfaces, so that no change falls between the two.
         let watching = watch_interfaces(&poller);
         let roster =
@@ -138,7 +138,7 @@ impl Engine {
     pub fn allocate_with(&self, allocator: Allocator, len: usize, rights: Rights) -> Result<Region> {
         self.shared.check_open()?;
         let failed = |error| Error::system(format!("allocate {len} bytes with {allocator}"), error);
-        let (backing, owner) = allocator.allocate(len).map_err(failed)?;
+        let (backing, owner) = allocator.allocate(&self.shared.roster, len).map_err(failed)?;
         self.insert(backing, rights, owner)
     }
 
@@ -155,7 +155,7 @@ impl Engine {
         });
         let (mapping, len) = mapped.map_err(|error| Error::system("map the file", error))?;
         self.insert(
-            Backing { base: mapping.base(), len, writable: false, fragile: true, share: Weak::new() },
+            Backing { writable: false, fragile: true, ..Backing::at(mapping.base(), len) },
             Rights::Read,
             mapping,
         )
@@ -185,6 +185,7 @@ impl Engine {
     pub(crate) fn insert(&self, backing: Backing, rights: Rights, owner: impl Any + Send + Sync) -> Result<Region> {
         self.shared.check_open()?;
         let memory = self.shared.table.insert(self.shared.incarnation, backing, rights);
+        self.shared.roster.prepare(&memory);
         Ok(Region { memory, shared: Arc::clone(&self.shared), owner: Box::new(owner) })
     }
 

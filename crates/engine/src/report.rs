@@ -10,7 +10,7 @@ use crate::Transport;
 pub struct RailReport {
     /// Its kind.
     pub transport: Transport,
-    /// Its interface's name, or `host`.
+    /// Its interface's name, its network and device (`efa/rdmap79s0`), or the name of its kind.
     pub name: String,
     /// Its first address.
     pub address: Option<IpAddr>,
@@ -34,7 +34,7 @@ pub struct LaneReport {
     pub remote: String,
     /// Live lanes on this pair.
     pub up: usize,
-    /// Why it is unused or has failed, or how the `host` rail copies.
+    /// Why it is unused or has failed, or how a rail other than `tcp` moves bytes.
     pub note: String,
     /// Bytes that our transfers have moved over it.
     pub bytes: u64,

@@ -52,7 +52,7 @@ fn list(text: &str) -> impl Iterator<Item = &str> {
 pub struct Settings {
     /// The kinds of rail allowed. Empty: the best that work.
     pub transports: Vec<Transport>,
-    /// The interfaces, addresses or subnets to use. Empty: all that are usable.
+    /// The interfaces, RDMA devices, addresses or subnets to use. Empty: all that are usable.
     pub rails: Vec<String>,
     /// The cluster's shared secret. It authenticates connections; it does not encrypt them.
     pub token: Option<String>,

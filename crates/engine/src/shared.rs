@@ -1,5 +1,6 @@
 //! What an engine's handles and threads share.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
@@ -25,7 +26,7 @@ pub(crate) struct Shared {
     pub settings: Settings,
     pub origin: Origin,
     pub roster: Roster,
-    pub poller: Poller,
+    pub poller: Arc<Poller>,
     pub table: Table,
     pub inbox: Inbox,
     pub links: Links,
@@ -42,7 +43,7 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
-    pub fn new(settings: Settings, roster: Roster, poller: Poller, threads: usize) -> Self {
+    pub fn new(settings: Settings, roster: Roster, poller: Arc<Poller>, threads: usize) -> Self {
         let card = roster.card();
         Self {
             name: card.name.clone(),
@@ -93,6 +94,7 @@ impl Shared {
                 ended
             });
         }
+        self.roster.forget(memory);
         self.table.remove(memory.id);
         if memory.backing.share.strong_count() > 0 {
             self.tidy_soon();

@@ -52,6 +52,45 @@ struct Welcome {
     reason: String,
 }
 
+/// What one end needs to move a lane onto a fabric. It rides on the hello and on the welcome, so a fabric's library
+/// sees no address from anyone who lacks the token.
+#[derive(Clone, PartialEq, Eq, Message)]
+pub struct Terms {
+    /// The kind of rail.
+    #[prost(string, tag = "1")]
+    pub transport: String,
+    /// The listener's rail.
+    #[prost(string, tag = "2")]
+    pub rail: String,
+    /// The sender's endpoint, as its library names it.
+    #[prost(bytes = "vec", tag = "3")]
+    pub address: Vec<u8>,
+    /// Marks the messages for the sender's end of this lane.
+    #[prost(fixed64, tag = "4")]
+    pub tag: u64,
+    /// Whether the sender's device can read remote memory.
+    #[prost(bool, tag = "5")]
+    pub reads: bool,
+}
+
+#[derive(Message)]
+struct WithTerms {
+    #[prost(message, optional, tag = "15")]
+    terms: Option<Terms>,
+}
+
+impl Terms {
+    /// A hello or a welcome with these terms added.
+    pub fn attach(self, message: &[u8]) -> Vec<u8> {
+        ENVELOPE.extend(message, &WithTerms { terms: Some(self) })
+    }
+
+    /// The terms on a hello or a welcome, if it has any.
+    pub fn of(message: &[u8]) -> Result<Option<Self>, WireError> {
+        ENVELOPE.open(message).map(|message: WithTerms| message.terms)
+    }
+}
+
 const UNAUTHORIZED: u32 = 1;
 const FULL: u32 = 2;
 

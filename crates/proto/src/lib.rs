@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod flow;
 pub mod handshake;
 pub mod initiator;
 pub mod limits;

@@ -69,7 +69,7 @@ impl Receipts {
 
     /// Records the reply to request `id`, if it was begun.
     pub fn finish(&mut self, id: u64, reply: Reply) {
-        if let Some((_, receipt)) = self.0.back_mut().filter(|(begun, _)| *begun == id) {
+        if let Some((_, receipt)) = self.0.iter_mut().rev().find(|(begun, _)| *begun <= id).filter(|it| it.0 == id) {
             *receipt = reply;
         }
     }

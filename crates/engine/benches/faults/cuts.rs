@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 
 use polyrail_lab::{Cut, Lab, Layout, eventually};
 
-use crate::quantile;
 use crate::support::*;
 
 const LEN: usize = 4 * MIB;

@@ -9,9 +9,7 @@ mod sharing;
 #[allow(dead_code, unused_imports)]
 mod support;
 
-use polyrail_lab::{Lab, in_lab};
-
-type Part = (&'static str, fn(&mut Lab));
+use support::{Part, run_parts};
 
 const PARTS: [Part; 9] = [
     ("carrier", |lab| cuts::measure(lab, polyrail_lab::Cut::Carrier)),
@@ -26,22 +24,5 @@ const PARTS: [Part; 9] = [
 ];
 
 fn main() {
-    let wanted: Vec<String> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    let names = PARTS.map(|(name, _)| name);
-    if let Some(unknown) = wanted.iter().find(|word| !names.contains(&word.as_str())) {
-        eprintln!("there is no part {unknown:?}; the parts are {}", names.join(", "));
-        std::process::exit(2);
-    }
-    // `cargo test --all-targets` runs benchmarks too, without this flag.
-    if std::env::args().any(|word| word == "--bench") {
-        let chosen = |(name, _): &Part| wanted.is_empty() || wanted.iter().any(|word| word == name);
-        PARTS.into_iter().filter(chosen).for_each(|(_, part)| in_lab(part));
-    }
-}
-
-/// The value that `fraction` of `samples` do not exceed.
-fn quantile<T: Ord + Copy>(samples: &[T], fraction: f64) -> T {
-    let mut sorted = samples.to_vec();
-    sorted.sort_unstable();
-    sorted[((sorted.len() - 1) as f64 * fraction).round() as usize]
+    run_parts(&PARTS);
 }

@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 
 use polyrail_lab::{Cut, Lab, Layout};
 
-use crate::quantile;
 use crate::support::*;
 
 /// Mbit/s of one verified transfer that copies `local` `times` over, while `midway` runs.

@@ -3,8 +3,9 @@
 use polyrail_proto::LaneId;
 use polyrail_proto::handshake::Guest;
 use polyrail_proto::target::Receipts;
-use polyrail_proto::wire::{Header, Reply, ReplyFrame, RequestFrame, Rights, Status, WireError, flag};
+use polyrail_proto::wire::{Header, Reply, ReplyFrame, RequestFrame, Rights, Status, WireError, flag, kind};
 
+use super::pulls::Pulls;
 use super::stream::{Sender, Stream, pull};
 use super::{BUDGET, Broken, Payload};
 use crate::rail::{Carriage, Channel};
@@ -26,6 +27,9 @@ pub(super) struct Inbound {
     revision: u64,
     stage: Stage,
     payload: Payload,
+    pulls: Pulls,
+    /// The next request has come, and waits for pulls to end.
+    held_back: bool,
     last_succeeded: bool,
     /// It has queued a notification, whose waiters are to be woken.
     pub notified: bool,
@@ -33,8 +37,10 @@ pub(super) struct Inbound {
 
 impl Inbound {
     pub fn new(guest: Guest, lane: LaneId, revision: u64) -> Self {
-        let (receipts, payload) = (Receipts::default(), Payload::default());
-        Self { guest, lane, receipts, revision, stage: Stage::Between, payload, last_succeeded: false, notified: false }
+        let (receipts, payload, pulls, stage) =
+            (Receipts::default(), Payload::default(), Pulls::default(), Stage::Between);
+        let (held_back, last_succeeded, notified) = (false, false, false);
+        Self { guest, lane, receipts, revision, stage, payload, pulls, held_back, last_succeeded, notified }
     }
 
     /// Serves until the channel has nothing more, or no room. Returns whether it stopped early.
@@ -54,6 +60,12 @@ impl Inbound {
                 }
                 continue;
             };
+            // Only lent writes may overlap. Any other request is applied after all that came before it.
+            let overlaps = header.kind == kind::WRITE && header.flags == flag::LENT && !self.pulls.is_full();
+            self.held_back = !self.pulls.is_empty() && !overlaps;
+            if self.held_back {
+                return Ok(stream.flush().map(|_| false)?);
+            }
             let request = RequestFrame::decode(&header, body)?;
             let Some(pulled) = self.begin(shared, &header, request, &mut *stream.channel, &mut stream.tx)? else {
                 return Ok(stream.flush()?);
@@ -66,6 +78,10 @@ impl Inbound {
 
     /// Returns whether no payload is under way any more.
     fn continue_payload(&mut self, stream: &mut Stream) -> Result<bool, Broken> {
+        while let Some((id, reply)) = self.pulls.finish(stream)? {
+            self.held_back = false;
+            self.answer(id, reply, &[], &mut stream.tx);
+        }
         let Stream { channel, tx, rx } = stream;
         let (id, unconfirmed) = match self.stage {
             Stage::Between => return Ok(true),
@@ -91,9 +107,9 @@ impl Inbound {
         Ok(matches!(self.stage, Stage::Between))
     }
 
-    /// Whether it is in the middle of a write, and so reads on even while its replies wait for room.
-    pub fn is_receiving(&self) -> bool {
-        matches!(self.stage, Stage::Receiving(_))
+    /// Whether it would read. In the middle of a write it does so even while its replies are `blocked`.
+    pub fn wants_bytes(&self, blocked: bool) -> bool {
+        matches!(self.stage, Stage::Receiving(_)) || !(blocked || self.held_back)
     }
 
     /// Applies a request or starts its payload, and returns how many bytes it pulled. `None`: offer it again shortly.
@@ -121,6 +137,10 @@ impl Inbound {
             }
             RequestFrame::Write(extents, loans) => {
                 self.payload.of_extents(table, extents, Rights::Write);
+                if let Some(puller) = channel.puller() {
+                    self.pulls.start(puller, id, loans, &mut self.payload, Reply::ok(0))?;
+                    return Ok(Some(0));
+                }
                 pulled = self.payload.total() as u64;
                 pull(channel, loans, &mut self.payload, &shared.crew)?
             }

@@ -10,6 +10,7 @@ mod inbound;
 mod opening;
 mod outbound;
 mod payload;
+mod pulls;
 mod stream;
 
 use std::io;
@@ -21,7 +22,7 @@ use std::time::Duration;
 pub(crate) use guests::Guests;
 pub(crate) use opening::nonce;
 pub(crate) use payload::Payload;
-use polyrail_proto::pairing::{Failure, FailureKind};
+use polyrail_proto::pairing::{Failure, FailureKind, Route};
 use polyrail_proto::wire::WireError;
 use polyrail_proto::{LaneId, Time};
 
@@ -48,8 +49,13 @@ pub(crate) struct Broken(pub Failure);
 
 impl From<io::Error> for Broken {
     fn from(error: io::Error) -> Self {
-        let refused = error.kind() == io::ErrorKind::ConnectionRefused;
-        Self(Failure::new(if refused { FailureKind::Refused } else { FailureKind::Lost }, error.to_string()))
+        let kind = match error.kind() {
+            io::ErrorKind::ConnectionRefused => FailureKind::Refused,
+            // Its rail closed it for another lane's sake.
+            io::ErrorKind::Interrupted => FailureKind::Retired,
+            _ => FailureKind::Lost,
+        };
+        Self(Failure::new(kind, error.to_string()))
     }
 }
 
@@ -109,17 +115,17 @@ impl Lane {
         shared: &Shared,
         rail: Arc<dyn Rail>,
         channel: Box<dyn Channel>,
-        dialled: Option<(Arc<Link>, LaneId)>,
+        dialled: Option<(Arc<Link>, LaneId, &Route)>,
     ) -> io::Result<Arc<Self>> {
         let (key, socket, mut stream) = (shared.poller.new_key(), Arc::clone(channel.socket()), Stream::new(channel));
-        let role = match dialled {
-            Some(_) => Role::Dialling(Dialling::default()),
+        let role = match &dialled {
+            Some((_, _, route)) => Role::Dialling(Dialling::new(route)),
             None => Role::Accepting(Accepting::greet(shared, &mut stream)?),
         };
         let lane = Arc::new(Self {
             key,
             rail,
-            dialled,
+            dialled: dialled.map(|(link, id, _)| (link, id)),
             running: Mutex::new(Some(Running { stream, role, more: false, moved_at_tidy: 0 })),
             custody: Custody::new(key, Arc::clone(&socket)),
             condemned: AtomicBool::new(false),
@@ -195,7 +201,7 @@ impl Lane {
                 *more = served?;
             }
             (Role::Dialling(dialling), Some((link, id))) => {
-                if dialling.advance(shared, link, *id, stream)? {
+                if dialling.advance(shared, self, link, *id, stream)? {
                     (*role, *more) = (Role::Outbound(Outbound::default()), true);
                 }
             }
@@ -268,6 +274,7 @@ impl Lane {
             stream.channel.abort();
         }
         self.custody.close(&shared.poller);
+        // A fabric's channel waits here until none of its reads can land.
         drop(stream);
         match (role, &self.dialled) {
             (Role::Inbound(Inbound { guest, lane, receipts, .. }), _) => {
@@ -291,7 +298,7 @@ impl Running {
         let wanted = match &self.role {
             Role::Dialling(dialling) => Interest { read: true, write: blocked || !dialling.connected },
             // A target that cannot send stops reading, which is what slows its initiator down.
-            Role::Inbound(inbound) => Interest { read: !blocked || inbound.is_receiving(), write: blocked },
+            Role::Inbound(inbound) => Interest { read: inbound.wants_bytes(blocked), write: blocked },
             _ => Interest { read: true, write: blocked },
         };
         let interest = self.stream.channel.prepare_to_sleep(wanted);

@@ -1,20 +1,24 @@
 //! A connection's handshake, from either end.
 
+use std::io;
+
 use polyrail_proto::LaneId;
-use polyrail_proto::handshake::{Dialler, Listener, Nonce, message_size};
-use polyrail_proto::limits::MAX_INBOUND_LANES;
-use polyrail_proto::pairing::{Failure, FailureKind};
-use polyrail_proto::wire::WireError;
+use polyrail_proto::handshake::{Dialler, Listener, Nonce, Terms, message_size};
+use polyrail_proto::limits::{MAX_CARD_BYTES, MAX_INBOUND_LANES};
+use polyrail_proto::pairing::{Failure, FailureKind, Route};
+use polyrail_proto::target::Receipts;
+use polyrail_proto::wire::{Transport, WireError};
 
 use super::inbound::Inbound;
 use super::stream::Stream;
 use super::{Broken, Lane};
 use crate::link::Link;
+use crate::rail::FabricChannel;
 use crate::shared::Shared;
 
-pub(crate) fn nonce() -> std::io::Result<Nonce> {
+pub(crate) fn nonce() -> io::Result<Nonce> {
     let mut nonce = Nonce::default();
-    getrandom::fill(&mut nonce).map_err(|error| std::io::Error::other(error.to_string()))?;
+    getrandom::fill(&mut nonce).map_err(|error| io::Error::other(error.to_string()))?;
     Ok(nonce)
 }
 
@@ -33,41 +37,101 @@ fn next_message(stream: &mut Stream) -> Result<Option<Vec<u8>>, Broken> {
     }
 }
 
-#[derive(Default)]
+/// The channel that a lane moves to after its handshake, on our rail of this name.
+fn berth(shared: &Shared, lane: &Lane, transport: Transport, rail: &str, stream: &Stream) -> io::Result<FabricChannel> {
+    let fabric = shared.roster.fabric(transport).ok_or(io::ErrorKind::Unsupported)?;
+    let lane = shared.poller.lane(lane.key).ok_or(io::ErrorKind::NotConnected)?;
+    fabric.berth(rail, stream.channel.socket(), &lane)
+}
+
 pub(super) struct Dialling {
     pub connected: bool,
     dialler: Option<Dialler>,
+    /// The route, if it is on a fabric, and from the hello to the welcome its channel.
+    fabric: Option<Box<(Route, Option<FabricChannel>)>>,
+    welcomed: bool,
 }
 
 impl Dialling {
+    pub fn new(route: &Route) -> Self {
+        let fabric = route.transport.is_fabric().then(|| Box::new((route.clone(), None)));
+        Self { connected: false, dialler: None, fabric, welcomed: false }
+    }
+
     /// Returns whether the lane is open.
-    pub fn advance(&mut self, shared: &Shared, link: &Link, lane: LaneId, stream: &mut Stream) -> Result<bool, Broken> {
+    pub fn advance(
+        &mut self,
+        shared: &Shared,
+        lane: &Lane,
+        link: &Link,
+        id: LaneId,
+        stream: &mut Stream,
+    ) -> Result<bool, Broken> {
         if !self.connected && stream.channel.is_connected() {
             self.connected = true;
-            link.replied(shared, lane, [].into_iter())?;
+            link.replied(shared, id, [].into_iter())?;
         }
-        while let Some(message) = next_message(stream)? {
+        while !self.welcomed {
+            let Some(message) = next_message(stream)? else { return Ok(false) };
             let Some(dialler) = &self.dialler else {
-                let (dialler, hello) =
-                    Dialler::hello(shared.identity(), nonce()?, Some((lane, link.incarnation)), &message)?;
+                let (dialler, mut hello) =
+                    Dialler::hello(shared.identity(), nonce()?, Some((id, link.incarnation)), &message)?;
+                if let Some((route, channel)) = self.fabric.as_deref_mut() {
+                    let channel = channel.insert(berth(shared, lane, route.transport, &route.local, stream)?);
+                    hello = channel.terms(route.transport.to_string(), route.remote.clone()).attach(&hello);
+                }
                 stream.tx.bytes.extend(hello);
                 self.dialler = Some(dialler);
                 continue;
             };
-            let card = dialler.finish(shared.identity(), &message)?;
-            link.opened(shared, lane);
-            link.learn(shared, card.into(), None);
-            return Ok(true);
+            link.learn(shared, dialler.finish(shared.identity(), &message)?.into(), None);
+            if let Some(mut channel) = self.fabric.as_mut().and_then(|fabric| fabric.1.take()) {
+                channel.join(&Terms::of(&message)?.ok_or(WireError::Malformed("welcome"))?)?;
+                stream.channel = Box::new(channel);
+            }
+            self.welcomed = true;
         }
-        Ok(false)
+        // A lane on a fabric opens only once a message has crossed that each way.
+        if self.fabric.is_some() && !stream.fill()? && !stream.channel.is_connected() {
+            return Ok(false);
+        }
+        link.opened(shared, id);
+        Ok(true)
     }
+}
+
+/// Moves a lane that has been welcomed onto the fabric that its dialler asks for, and sends the welcome.
+fn move_to_fabric(shared: &Shared, lane: &Lane, stream: &mut Stream, terms: &Terms, welcome: &[u8]) -> io::Result<()> {
+    let transport = terms.transport.parse().map_err(io::Error::other)?;
+    let join = || {
+        let mut channel = berth(shared, lane, transport, &terms.rail, stream)?;
+        channel.join(terms).map(|()| channel)
+    };
+    // Joining may have to close the endpoint, and then needs a new one.
+    let channel =
+        join().or_else(|error| if error.kind() == io::ErrorKind::Interrupted { join() } else { Err(error) })?;
+    stream.tx.bytes.extend(channel.terms(terms.transport.clone(), terms.rail.clone()).attach(welcome));
+    // It must go in one piece, since nothing more is sent this way. The probes that come later want prompt answers.
+    stream.channel.socket().set_send_buffer_size(4 * MAX_CARD_BYTES)?;
+    if !stream.flush()? {
+        return Err(io::Error::other("the welcome did not fit its socket"));
+    }
+    stream.channel.socket().set_tcp_quickack(true)?;
+    stream.channel = Box::new(channel);
+    Ok(())
+}
+
+fn refuse(stream: &mut Stream, failure: Failure) -> Broken {
+    stream.tx.bytes.extend(Listener::refusal(&failure));
+    _ = stream.flush();
+    failure.into()
 }
 
 /// `None` once a guest that came for the card has it.
 pub(super) struct Accepting(Option<Listener>);
 
 impl Accepting {
-    pub fn greet(shared: &Shared, stream: &mut Stream) -> std::io::Result<Self> {
+    pub fn greet(shared: &Shared, stream: &mut Stream) -> io::Result<Self> {
         let (listener, greeting) = Listener::greet(shared.identity(), nonce()?);
         stream.tx.bytes.extend(greeting);
         Ok(Self(Some(listener)))
@@ -79,24 +143,25 @@ impl Accepting {
         let listener = self.0.take().ok_or(WireError::Malformed("second hello"))?;
         let card = shared.roster.card();
         let welcomed = listener.welcome(shared.identity(), &card.encode(), &hello).and_then(|(guest, welcome)| {
-            let transport = lane.rail.transport();
+            let terms = Terms::of(&hello)?.filter(|_| guest.lane.is_some());
+            let transport =
+                terms.as_ref().and_then(|terms| terms.transport.parse().ok()).unwrap_or(lane.rail.transport());
             let objection = match guest.lane {
-                None => return Ok((guest, welcome)),
+                None => return Ok((guest, welcome, terms)),
                 Some(_) if !shared.settings.allows(transport) => format!("POLYRAIL_TRANSPORTS leaves {transport} out"),
-                Some(id) if shared.guests.admit(lane.key, guest.incarnation, id) => return Ok((guest, welcome)),
+                Some(id) if shared.guests.admit(lane.key, guest.incarnation, id) => return Ok((guest, welcome, terms)),
                 Some(_) => format!("the listener holds its limit of {MAX_INBOUND_LANES} lanes"),
             };
             Err(Failure::new(FailureKind::Full, objection))
         });
-        let (guest, welcome) = match welcomed {
-            Ok(welcomed) => welcomed,
-            Err(failure) => {
-                stream.tx.bytes.extend(Listener::refusal(&failure));
-                stream.flush()?;
-                return Err(failure.into());
-            }
-        };
-        stream.tx.bytes.extend(welcome);
+        let (guest, welcome, terms) = welcomed.map_err(|failure| refuse(stream, failure))?;
+        match (terms, guest.lane) {
+            (Some(terms), Some(id)) => move_to_fabric(shared, lane, stream, &terms, &welcome).map_err(|error| {
+                shared.guests.depart(shared, guest.incarnation, id, Receipts::default());
+                refuse(stream, Failure::new(FailureKind::Full, format!("cannot use {:?}: {error}", terms.rail)))
+            })?,
+            _ => stream.tx.bytes.extend(welcome),
+        }
         let Some(id) = guest.lane else {
             // A guest that came for the card hangs up when it has it.
             return Ok(stream.flush().map(|_| None)?);

@@ -5,12 +5,13 @@ use std::collections::VecDeque;
 use polyrail_proto::LaneId;
 use polyrail_proto::initiator::{Op, Request};
 use polyrail_proto::slice::Slice;
-use polyrail_proto::wire::{Card, Header, Reply, ReplyFrame, RequestFrame, Status, WireError};
+use polyrail_proto::wire::{Card, Header, Loan, Reply, ReplyFrame, RequestFrame, Status, WireError};
 
+use super::pulls::Pulls;
 use super::stream::{Stream, pull};
 use super::{BUDGET, Broken, Payload};
 use crate::link::Link;
-use crate::rail::Carriage;
+use crate::rail::{Carriage, Channel};
 use crate::shared::Shared;
 
 #[derive(Default)]
@@ -27,6 +28,9 @@ pub(super) struct Outbound {
     destination: Payload,
     /// How storing the oldest read's bytes went, once they have all come.
     stored: Option<Reply>,
+    /// What the peer has lent for the oldest read, where pulls run in the background. Its reply starts the pull.
+    loans: Vec<Loan>,
+    pulls: Pulls,
     replies: Vec<(u64, Reply, Vec<u8>)>,
 }
 
@@ -80,6 +84,9 @@ impl Outbound {
     }
 
     fn read_frames(&mut self, shared: &Shared, link: &Link, stream: &mut Stream) -> Result<bool, Broken> {
+        while let Some((id, reply)) = self.pulls.finish(stream)? {
+            self.replies.push((id, reply, Vec::new()));
+        }
         let stop_at = stream.rx.moved + BUDGET;
         loop {
             if self.receiving {
@@ -97,11 +104,16 @@ impl Outbound {
             };
             let mut pulled = 0;
             match ReplyFrame::decode(&header, body)? {
-                ReplyFrame::Done(reply, body) => self.done(header.id.get(), reply, body)?,
+                ReplyFrame::Done(reply, body) => self.done(&mut *stream.channel, header.id.get(), reply, body)?,
                 _ if stream.rx.moved >= stop_at => return Ok(true),
                 ReplyFrame::Data([]) => {
                     self.begin_data(shared, &header, Some(header.payload.get().into()))?;
                     self.receiving = true;
+                }
+                ReplyFrame::Data(loans) if stream.channel.puller().is_some() => {
+                    self.begin_data(shared, &header, None)?;
+                    self.loans.extend_from_slice(loans);
+                    self.stored = Some(Reply { unconfirmed: true, ..Reply::ok(0) });
                 }
                 ReplyFrame::Data(loans) => {
                     pulled = self.begin_data(shared, &header, None)?;
@@ -130,25 +142,31 @@ impl Outbound {
         }
     }
 
-    fn done(&mut self, id: u64, mut reply: Reply, body: &[u8]) -> Result<(), WireError> {
+    fn done(&mut self, channel: &mut dyn Channel, id: u64, mut reply: Reply, body: &[u8]) -> Result<(), Broken> {
         // A reply out of turn would let a transfer end while this lane still uses its memory.
         let unsent = self.sending.map(|(id, _)| id).or(self.requests.front().map(|request| request.id));
-        if unsent.is_some_and(|unsent| id >= unsent) || self.reads.front().is_some_and(|(read, _)| id > *read) {
-            return Err(WireError::Malformed("reply out of turn"));
+        let early = unsent.is_some_and(|unsent| id >= unsent) || self.reads.front().is_some_and(|(read, _)| id > *read);
+        if early || self.pulls.latest().is_some_and(|pulled| id <= pulled) {
+            return Err(WireError::Malformed("reply out of turn").into());
         }
         if self.reads.pop_front_if(|(read, _)| *read == id).is_some() {
             reply = match self.stored.take() {
                 _ if reply.status != Status::Ok => reply,
                 Some(stored) => Reply { unconfirmed: reply.unconfirmed || stored.unconfirmed, ..stored },
-                None => return Err(WireError::Malformed("read without data")),
+                None => return Err(WireError::Malformed("read without data").into()),
             };
+            if let Some(puller) = channel.puller().filter(|_| !self.loans.is_empty()) {
+                self.pulls.start(puller, id, &self.loans, &mut self.destination, reply)?;
+                self.loans.clear();
+                return Ok(());
+            }
         }
         self.replies.push((id, reply, body.to_vec()));
         Ok(())
     }
 
     pub fn trim(&mut self) {
-        if self.sending.is_none() && self.requests.is_empty() && self.reads.is_empty() {
+        if self.sending.is_none() && self.requests.is_empty() && self.reads.is_empty() && self.pulls.is_empty() {
             *self = Self::default();
         }
     }

@@ -235,11 +235,16 @@ impl Receiver {
     }
 }
 
-/// Fills a payload from what the peer lent, and ends it.
-pub(super) fn pull(channel: &mut dyn Channel, loans: &[Loan], payload: &mut Payload, crew: &Crew) -> io::Result<Reply> {
+pub(super) fn check_loans(loans: &[Loan], payload: &Payload) -> io::Result<()> {
     if payload.failure.is_none() && loans.len() != payload.span_count() {
         return Err(io::Error::new(io::ErrorKind::InvalidData, "the peer's loans do not match the slice"));
     }
+    Ok(())
+}
+
+/// Fills a payload from what the peer lent, and ends it.
+pub(super) fn pull(channel: &mut dyn Channel, loans: &[Loan], payload: &mut Payload, crew: &Crew) -> io::Result<Reply> {
+    check_loans(loans, payload)?;
     // SAFETY: `access` gives spans of writable, registered memory that stays so during the call.
     if payload.access(|spans| unsafe { channel.pull(loans, spans, crew) }).transpose()? == Some(false) {
         payload.failure = Some(Reply { touched: true, ..Reply::refusal(Status::Interrupted, 0) });

@@ -148,7 +148,7 @@ impl Link {
         route: &Route,
     ) -> std::result::Result<Arc<Lane>, Broken> {
         let rail = shared.roster.kind(route.transport).ok_or(std::io::Error::from(std::io::ErrorKind::Unsupported))?;
-        Ok(Lane::start(shared, Arc::clone(rail), rail.dial(route, card)?, Some((Arc::clone(self), id)))?)
+        Ok(Lane::start(shared, Arc::clone(rail), rail.dial(route, card)?, Some((Arc::clone(self), id, route)))?)
     }
 
     /// Starts a transfer, after waiting for room if the peer has its limit of them.

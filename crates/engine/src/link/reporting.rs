@@ -18,7 +18,16 @@ pub(super) fn log_failure(peer: &str, route: &Route, failure: &Failure) {
 
 impl State {
     pub(super) fn warn_of_fallback(&mut self, peer: &str) {
-        let host = self.initiator.pairs().iter().find(|pair| pair.route.transport == Transport::Host && pair.up == 0);
+        let pairs = self.initiator.pairs();
+        let on_fabric = || pairs.iter().filter(|pair| pair.route.transport.is_fabric());
+        if let Some(pair) = on_fabric().next().filter(|_| on_fabric().all(|pair| pair.up == 0))
+            && pairs.iter().any(|pair| pair.route.transport == Transport::Tcp && pair.up > 0)
+            && !std::mem::replace(&mut self.warned_of_fallback, true)
+        {
+            let why = pair.why_unused(pairs).unwrap_or_default();
+            log::warn!("using TCP to {peer:?} until a lane of the {} rail works: {why}", pair.route.transport);
+        }
+        let host = pairs.iter().find(|pair| pair.route.transport == Transport::Host && pair.up == 0);
         if let Some(failure) = host.and_then(|pair| pair.failure.as_ref()).filter(|failure| failure.is_answer())
             && !std::mem::replace(&mut self.warned_of_fallback, true)
         {
@@ -31,17 +40,18 @@ impl Link {
     pub fn lanes(&self, shared: &Shared) -> Vec<LaneReport> {
         let state = lock(&self.state);
         let (pairs, card) = (state.initiator.pairs().to_vec(), Arc::clone(&state.card));
-        let host_lane = state.lanes.values().find(|lane| lane.rail.transport() == Transport::Host).cloned();
+        let lanes: Vec<_> = state.lanes.values().cloned().collect();
         drop(state);
+        let note = |transport| {
+            let of_kind = lanes.iter().filter(|lane| lane.rail.transport() == transport && transport != Transport::Tcp);
+            of_kind.map(|lane| lane.note()).find(|note| !note.is_empty())
+        };
         let report = |pair: &Pair| LaneReport {
             transport: pair.route.transport,
             local: pair.route.local.clone(),
             remote: pair.route.remote.clone(),
             up: pair.up,
-            note: match (pair.why_unused(&pairs), &host_lane) {
-                (None, Some(lane)) if pair.route.transport == Transport::Host => lane.note(),
-                (why, _) => why.unwrap_or_default(),
-            },
+            note: pair.why_unused(&pairs).or_else(|| note(pair.route.transport)).unwrap_or_default(),
             bytes: pair.bytes,
             dials: pair.dials,
             failures: pair.failures,
@@ -59,6 +69,7 @@ impl Link {
                     "the peer has no such rail"
                 }
                 Transport::Host => "the peer is on another host, or in another network namespace",
+                Transport::Ofi | Transport::Ucx => "the peer has no such rail on the same kind of network",
                 _ => "the peer has no address of the same family and scope",
             };
             let (transport, local, remote, note) = (rail.transport, rail.name, "-".to_owned(), note.to_owned());

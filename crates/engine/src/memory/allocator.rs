@@ -1,5 +1,6 @@
 //! Where an engine's own memory comes from.
 
+use std::any::Any;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::{fmt, io};
@@ -9,6 +10,7 @@ use rustix::fs::SealFlags;
 use super::{Backing, Mapping, sealed_memfd};
 use crate::SharedMemory;
 use crate::fork::Unshared;
+use crate::rail::Roster;
 
 /// A smaller region is not worth a descriptor, since it is copied about as fast without a mapping.
 const WORTH_SHARING: usize = 1 << 20;
@@ -25,6 +27,8 @@ pub enum Allocator {
     Mmap,
     /// A System V segment, marked for removal at once so that it cannot outlive the process.
     Sysv,
+    /// Memory that UCX allocates and registers. The `ucx` rail uses that registration, and other rails make their own.
+    Ucx,
 }
 
 impl Allocator {
@@ -33,40 +37,47 @@ impl Allocator {
             Self::Memfd => "memfd",
             Self::Mmap => "mmap",
             Self::Sysv => "sysv",
+            Self::Ucx => "ucx",
         }
     }
 
     /// The memory, and what keeps it.
-    pub(crate) fn allocate(self, len: usize) -> io::Result<(Backing, impl Send + Sync + use<>)> {
-        let (_, Mappable { mapping, file, .. }) = self.allocate_mappable(len)?;
+    pub(crate) fn allocate(self, roster: &Roster, len: usize) -> io::Result<(Backing, Arc<dyn Any + Send + Sync>)> {
+        let (backing, Mappable { keeper, file, .. }) = self.allocate_mappable(roster, len)?;
+        let Some(mapping) = keeper.downcast_ref::<Mapping>() else { return Ok((backing, keeper)) };
         mapping.populate(self != Self::Mmap)?;
         // The seal leaves our mapping the only writable one that there can ever be.
         let seal = SealFlags::FUTURE_WRITE | SealFlags::SEAL;
         let file =
             file.filter(|file| len >= WORTH_SHARING && rustix::fs::fcntl_add_seals(file, seal).is_ok()).map(Arc::new);
         let share = file.as_ref().map(Arc::downgrade).unwrap_or_default();
-        Ok((Backing { base: mapping.base(), len, writable: true, fragile: false, share }, (mapping, file)))
+        Ok((Backing { share, ..backing }, Arc::new((keeper, file))))
     }
 
     /// The same, neither faulted in nor sealed against other writable mappings.
-    pub(crate) fn allocate_mappable(self, len: usize) -> io::Result<(Backing, Mappable)> {
+    pub(crate) fn allocate_mappable(self, roster: &Roster, len: usize) -> io::Result<(Backing, Mappable)> {
         check_machine_has(len)?;
         let (mut file, mut segment) = (None, None);
         let mapping = match self {
+            Self::Ucx => {
+                return roster
+                    .allocate_with_ucx(len)
+                    .map(|(backing, keeper)| (backing, Mappable { keeper, file, segment }));
+            }
             Self::Mmap => Mapping::anonymous(len)?,
             Self::Sysv => attach_segment(len, segment.insert(-1))?,
             Self::Memfd => {
                 Mapping::of_file(file.insert(sealed_memfd("polyrail-region", len.max(1))?).as_fd(), len, true)?
             }
         };
-        let backing = Backing::plain(std::ptr::with_exposed_provenance_mut(mapping.base()), len);
-        Ok((backing, Mappable { mapping, file, segment }))
+        Ok((Backing::at(mapping.base(), len), Mappable { keeper: Arc::new(mapping), file, segment }))
     }
 }
 
 /// Memory, and what other processes can map it by.
 pub(crate) struct Mappable {
-    mapping: Mapping,
+    /// Our mapping, or the handle of UCX.
+    keeper: Arc<dyn Any + Send + Sync>,
     file: Option<Unshared<OwnedFd>>,
     segment: Option<i32>,
 }
@@ -119,7 +130,9 @@ impl std::str::FromStr for Allocator {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let known = [Self::Memfd, Self::Mmap, Self::Sysv].into_iter().find(|it| it.name().eq_ignore_ascii_case(text));
-        known.ok_or_else(|| format!("{text:?} is not an allocator; the allocators are memfd, mmap and sysv"))
+        let known = [Self::Memfd, Self::Mmap, Self::Sysv, Self::Ucx]
+            .into_iter()
+            .find(|it| it.name().eq_ignore_ascii_case(text));
+        known.ok_or_else(|| format!("{text:?} is not an allocator; the allocators are memfd, mmap, sysv and ucx"))
     }
 }

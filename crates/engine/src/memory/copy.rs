@@ -3,6 +3,8 @@
 //! A plain or volatile copy that races is undefined in Rust. These copies are opaque assembly, which behaves as
 //! relaxed atomic accesses to single bytes would: the result may be torn, and nothing worse.
 
+use std::io;
+use std::os::fd::AsRawFd;
 use std::ptr::with_exposed_provenance_mut;
 
 /// A run of bytes, laid out as the kernel's `iovec`.
@@ -128,6 +130,40 @@ mod x86 {
             );
         }
     }
+}
+
+/// Copies through a pipe, so that a page which is gone gives an error and not a signal.
+///
+/// # Safety
+/// `to` must be writable, with no reference in use over it.
+unsafe fn copy_in_kernel(to: Span, from: Span) -> io::Result<()> {
+    let (read, write) = rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC | rustix::pipe::PipeFlags::NONBLOCK)?;
+    let mut done = 0;
+    while done < to.len {
+        // SAFETY: the kernel checks `from`, and the caller vouches for `to`.
+        let moved = unsafe {
+            let taken = libc::write(write.as_raw_fd(), from.pointer().wrapping_add(done).cast(), to.len - done);
+            if taken > 0 { libc::read(read.as_raw_fd(), to.pointer().add(done).cast(), taken as usize) } else { -1 }
+        };
+        done += usize::try_from(moved).map_err(|_| io::Error::last_os_error())?;
+    }
+    Ok(())
+}
+
+/// Fills `to` from the start of `from`, through the kernel if a load from that could raise a signal.
+///
+/// # Safety
+/// As for [`copy`], except that a `fragile` source need not be readable.
+#[inline]
+pub(crate) unsafe fn copy_from(to: Span, from: Span, fragile: bool) -> io::Result<()> {
+    // SAFETY: the caller vouches for both.
+    unsafe {
+        if fragile {
+            return copy_in_kernel(to, from);
+        }
+        copy(to.address, from.address, to.len);
+    }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -6,6 +6,7 @@ mod mapping;
 mod protection;
 mod table;
 
+use std::any::Any;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
@@ -37,11 +38,17 @@ pub(crate) struct Backing {
     /// A descriptor through which peers on this host can map it, read-only. The region's handle owns it, so that a
     /// batch which outlives the region does not keep its pages.
     pub share: Weak<Unshared<OwnedFd>>,
+    /// Its allocator's own registration, which the rail that made it borrows. The region's handle owns this too.
+    pub registration: Option<Weak<dyn Any + Send + Sync>>,
 }
 
 impl Backing {
     pub fn plain(base: *mut u8, len: usize) -> Self {
-        Self { base: base.expose_provenance(), len, writable: true, fragile: false, share: Weak::new() }
+        Self::at(base.expose_provenance(), len)
+    }
+
+    pub fn at(base: usize, len: usize) -> Self {
+        Self { base, len, writable: true, fragile: false, share: Weak::new(), registration: None }
     }
 }
 

@@ -19,7 +19,7 @@ use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
 use crate::fork::Unshared;
 use crate::lane::Lane;
-use crate::rail::{Interest, Rail, Socket};
+use crate::rail::{Interest, Port, Rail, Socket};
 use crate::sync::{lock, read, write};
 
 /// Names a source of events. Never reused, so a late event finds nothing.
@@ -33,6 +33,8 @@ const READ: Interest = Interest { read: true, write: false };
 pub(crate) enum Source {
     Lane(Arc<Lane>),
     Listener(Arc<dyn Rail>, Socket),
+    /// A fabric's endpoint that no lane's thread is polling.
+    Port(Arc<Port>),
     /// The kernel's news of links and addresses.
     Interfaces(Socket),
     Timer,
@@ -77,7 +79,7 @@ impl Poller {
         self.last_key.fetch_add(1, Relaxed) + 1
     }
 
-    pub fn add(&self, key: Key, socket: &Socket, source: Source, interest: Interest) -> io::Result<()> {
+    pub fn add(&self, key: Key, socket: &impl AsFd, source: Source, interest: Interest) -> io::Result<()> {
         write(&self.sources).insert(key, source);
         epoll::add(&self.epoll, socket, EventData::new_u64(key), flags(interest))
             .inspect_err(|_| self.remove(key, socket))?;
@@ -85,21 +87,21 @@ impl Poller {
     }
 
     /// Adds a source that is only ever read.
-    pub fn listen(&self, socket: &Socket, source: Source) -> io::Result<Key> {
+    pub fn listen(&self, socket: &impl AsFd, source: Source) -> io::Result<Key> {
         let key = self.new_key();
         self.add(key, socket, source, READ).map(|()| key)
     }
 
-    pub fn listen_again(&self, key: Key, socket: &Socket) {
+    pub fn listen_again(&self, key: Key, socket: &impl AsFd) {
         self.rearm(key, socket, READ);
     }
 
-    pub fn rearm(&self, key: Key, socket: &Socket, interest: Interest) {
+    pub fn rearm(&self, key: Key, socket: &impl AsFd, interest: Interest) {
         // It fails only for a socket that has been removed.
         _ = epoll::modify(&self.epoll, socket, EventData::new_u64(key), flags(interest));
     }
 
-    pub fn remove(&self, key: Key, socket: &Socket) {
+    pub fn remove(&self, key: Key, socket: &impl AsFd) {
         _ = epoll::delete(&self.epoll, socket);
         let _dropped_unlocked = write(&self.sources).remove(&key);
     }

@@ -50,6 +50,9 @@ impl Worker {
                 match source {
                     Source::Lane(lane) if lane.custody.woke() => self.hold(lane, Spin::new(shared.now())),
                     Source::Lane(_) => {}
+                    Source::Port(port) => {
+                        port.ready(key).into_iter().for_each(|lane| self.hold(lane, Spin::new(shared.now())));
+                    }
                     Source::Listener(rail, socket) => accept(shared, key, &rail, &socket),
                     Source::Interfaces(socket) => housekeeping::interfaces_changed(shared, key, &socket),
                     Source::Timer => housekeeping::on_timer(shared),

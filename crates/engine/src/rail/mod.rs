@@ -3,6 +3,7 @@
 //! A [`Rail`] finds its devices and opens [`Channel`]s; a channel moves one lane's bytes. Neither stripes, retries or
 //! knows a frame: that is written once, in `lane` and in the protocol crate.
 
+mod fabric;
 mod host;
 mod roster;
 mod tcp;
@@ -10,6 +11,7 @@ mod tcp;
 use std::io;
 use std::sync::Arc;
 
+pub(crate) use fabric::{FabricChannel, Port};
 use polyrail_proto::pairing::Route;
 use polyrail_proto::wire::{Card, Loan, RailInfo};
 pub(crate) use roster::Roster;
@@ -116,6 +118,11 @@ pub(crate) trait Channel: Send {
         Err(io::Error::other("the peer lent bytes on a rail that cannot pull them"))
     }
 
+    /// Takes the place of `pull` on a channel whose pulls run in the background.
+    fn puller(&mut self) -> Option<&mut dyn Puller> {
+        None
+    }
+
     /// Turns what the lane waits for into what its socket must be watched for.
     fn prepare_to_sleep(&mut self, wanted: Interest) -> Interest {
         wanted
@@ -134,6 +141,15 @@ pub(crate) trait Channel: Send {
     fn note(&self) -> String {
         String::new()
     }
+}
+
+/// Pulls that run in the background. They stop when a region of theirs is revoked, and before the channel is gone.
+pub(crate) trait Puller {
+    /// Starts on the peer's next loans, one for each span of `payload`. Without a payload it declines them.
+    fn start(&mut self, loans: &[Loan], payload: Option<&Payload>) -> io::Result<()>;
+
+    /// Once the oldest pull has ended, says whether all of it came.
+    fn finish(&mut self) -> io::Result<Option<bool>>;
 }
 
 /// Turns a system call's return value into a count, where "would block" is zero.

@@ -1,5 +1,7 @@
 //! An engine's rails as they are now, its card, and what it has in common with a peer.
 
+use std::any::Any;
+use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::AtomicU64;
@@ -10,16 +12,20 @@ use polyrail_proto::limits::MAX_RAILS;
 use polyrail_proto::pairing::Topology;
 use polyrail_proto::wire::{Card, RailInfo};
 
+use super::fabric::{FabricRail, allocate_with_ucx};
 use super::host::HostRail;
 use super::tcp::TcpRail;
 use super::{Rail, Socket};
 use crate::locality::Sysfs;
+use crate::memory::{Backing, Memory};
 use crate::progress::{Key, Poller, Source};
 use crate::sync::lock;
 use crate::{Error, ErrorKind, RailReport, Result, Settings, Transport};
 
 pub(crate) struct Roster {
     kinds: Vec<Arc<dyn Rail>>,
+    /// The `ucx` and the `ofi` rail, which are among the kinds too.
+    fabrics: [Arc<FabricRail>; 2],
     /// Where peers can ask for our card.
     pub address: SocketAddr,
     pub loopback_only: bool,
@@ -59,26 +65,28 @@ impl Roster {
         address: Option<&str>,
         listens: bool,
         settings: &Settings,
-        poller: &Poller,
+        poller: &Arc<Poller>,
     ) -> Result<Self> {
         let host = host_identity();
-        let tcp = TcpRail::open(address, listens, settings)?;
+        let tcp = Arc::new(TcpRail::open(address, listens, settings)?);
         let (address, loopback_only) = (tcp.address(), tcp.is_loopback_only());
-        let kinds: Vec<Arc<dyn Rail>> =
-            vec![Arc::new(HostRail::open(incarnation, &host, listens, settings)?), Arc::new(tcp)];
+        let fabrics = FabricRail::both(settings, &tcp, poller);
+        let mut kinds: Vec<Arc<dyn Rail>> = vec![Arc::new(HostRail::open(incarnation, &host, listens, settings)?), tcp];
+        kinds.extend(fabrics.iter().map(|fabric| Arc::clone(fabric) as Arc<dyn Rail>));
         let name = name.unwrap_or_else(|| address.to_string());
         let card = Arc::new(Card { name, incarnation, revision: 0, host, rails: Vec::new() });
         let current = Mutex::new(Current { usable: Vec::new(), reports: Vec::new(), card, listeners: Vec::new() });
         let restricted = !settings.rails.is_empty();
-        let roster = Self { kinds, address, loopback_only, listens, restricted, revision: AtomicU64::new(0), current };
+        let roster =
+            Self { kinds, fabrics, address, loopback_only, listens, restricted, revision: AtomicU64::new(0), current };
         roster.rescan(poller);
         let reports = roster.reports();
         if reports.iter().all(|report| report.unused.is_some()) && !settings.allows(Transport::Tcp) {
-            let why = reports.first().and_then(|report| report.unused.clone()).unwrap_or_default();
-            return Err(Error::new(
-                ErrorKind::System,
-                format!("the host rail, the only one allowed, cannot be used: {why}"),
-            ));
+            roster.close(poller);
+            let allowed = reports.into_iter().filter(|report| settings.allows(report.transport));
+            let reasons: Vec<_> = allowed.map(|it| format!("{}: {}", it.name, it.unused.unwrap_or_default())).collect();
+            let message = format!("no rail that POLYRAIL_TRANSPORTS allows can be used ({})", reasons.join("; "));
+            return Err(Error::new(ErrorKind::System, message));
         }
         Ok(roster)
     }
@@ -105,7 +113,11 @@ impl Roster {
         for (socket, key) in before {
             poller.remove(key, &socket);
         }
-        usable.truncate(MAX_RAILS);
+        // Where there are too many, interfaces make way for fabrics.
+        if usable.len() > MAX_RAILS {
+            usable.sort_by_key(|rail| rail.transport == Transport::Tcp);
+            usable.truncate(MAX_RAILS);
+        }
         locate(&mut usable, &mut reports);
         current.reports = reports;
         if usable == current.usable {
@@ -139,6 +151,25 @@ impl Roster {
 
     pub fn kind(&self, transport: Transport) -> Option<&Arc<dyn Rail>> {
         self.kinds.iter().find(|kind| kind.transport() == transport)
+    }
+
+    pub fn fabric(&self, transport: Transport) -> Option<&FabricRail> {
+        self.fabrics.iter().map(Arc::as_ref).find(|fabric| fabric.transport() == transport)
+    }
+
+    /// Zeroed memory from UCX, and what keeps it.
+    pub fn allocate_with_ucx(&self, len: usize) -> io::Result<(Backing, Arc<dyn Any + Send + Sync>)> {
+        allocate_with_ucx(&self.fabrics[0], len)
+    }
+
+    /// A region has been registered.
+    pub fn prepare(&self, memory: &Memory) {
+        self.fabrics.iter().for_each(|fabric| fabric.prepare(memory));
+    }
+
+    /// A region has been revoked. When this returns, no device can touch it.
+    pub fn forget(&self, memory: &Memory) {
+        self.fabrics.iter().for_each(|fabric| fabric.forget(memory.id));
     }
 
     /// Both engines' rails. `dialled` is the address at which the peer gave us its card, if it did.

@@ -6,3 +6,4 @@ mod conformance;
 mod embedding;
 mod faults;
 mod support;
+mod verbs;

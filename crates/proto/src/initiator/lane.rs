@@ -88,7 +88,11 @@ impl Lane {
 
     /// The largest slice that it should carry. On one host a slice is one copy, shared among the cores.
     pub fn slice(&self) -> u64 {
-        self.pace.slice(if self.tier == Tier::Host { 16 << 20 } else { 1 << 20 })
+        self.pace.slice(match self.tier {
+            Tier::Host => 16 << 20,
+            Tier::Fabric => 4 << 20,
+            _ => 1 << 20,
+        })
     }
 
     pub fn has_room(&self, class: Class, bytes: u64) -> bool {

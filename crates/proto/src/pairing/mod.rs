@@ -20,6 +20,8 @@ const MOST_STREAMS: usize = 8;
 const MOST_DIALS: usize = 64;
 /// A dial that has heard nothing for this long no longer holds back its alternatives.
 const SLOW_DIAL: Duration = Duration::from_millis(100);
+/// A fabric's handshake runs over TCP, so an answer does not show that the fabric works.
+const SLOW_FABRIC: Duration = Duration::from_secs(1);
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 /// The longest pause between dials of a pair that should work, and of one that never has.
 const EAGER_PAUSE: Duration = Duration::from_millis(500);
@@ -115,6 +117,7 @@ impl Pair {
             // Only a refusal rules the host rail out. Silence there is a paused peer, which TCP would not help.
             failure if self.tier == Tier::Host => !failure.as_ref().is_some_and(Failure::is_answer),
             Some(failure) if failure.kind != FailureKind::Retired => false,
+            _ if self.tier == Tier::Fabric && self.dial.is_some_and(|dial| now >= dial.since + SLOW_FABRIC) => false,
             _ if self.dial.is_some() => self.is_promising(now),
             _ => self.rank == Rank::First,
         }
@@ -181,7 +184,7 @@ impl Pairing {
     /// it comes with `true`.
     pub fn plan(&mut self, now: Time, spare: Spare) -> Vec<(usize, bool)> {
         let mut wanted = Vec::new();
-        for tier in [Tier::Host, Tier::Loopback, Tier::Network, Tier::Detour] {
+        for tier in [Tier::Host, Tier::Fabric, Tier::Loopback, Tier::Network, Tier::Detour] {
             self.plan_tier(now, tier, spare, &mut wanted);
             if self.pairs.iter().any(|pair| pair.tier == tier && pair.is_hopeful(now)) {
                 break;
@@ -205,7 +208,7 @@ impl Pairing {
         let slowest = pairs().map(|(_, pair)| pair.mbits).filter(|mbits| *mbits > 0).min().unwrap_or(1);
         let speed = |pair: &Pair| pair.mbits.max(slowest) as usize;
         let total: usize = pairs().filter(|(_, pair)| in_play(pair)).map(|(_, pair)| speed(pair)).sum();
-        let cores = if self.wide && tier != Tier::Host { self.streams } else { 1 };
+        let cores = if self.wide && tier > Tier::Fabric { self.streams } else { 1 };
         let streams =
             |pair: &Pair| ((cores * speed(pair) + total / 2) / total.max(1)).clamp(1, MOST_STREAMS.min(cores.max(1)));
 

@@ -38,6 +38,7 @@ pub struct Route {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Tier {
     Host,
+    Fabric,
     Loopback,
     Network,
     Detour,
@@ -104,11 +105,15 @@ impl Topology {
     pub(crate) fn candidates(&self) -> Vec<Candidate> {
         let (mut found, mut subnets) = (Vec::new(), Vec::new());
         for (i, local) in self.local.iter().enumerate() {
-            for (j, remote) in self.remote.iter().enumerate().filter(|(_, rail)| rail.transport == local.transport) {
+            for (j, remote) in self.remote.iter().enumerate().filter(|(_, rail)| rail.matches(local)) {
                 let (tier, source, destination, subnet) = match (local.transport, addresses(local, remote)) {
                     (Transport::Host, _) => (Tier::Host, None, None, None),
                     (_, Some((ours, theirs, subnet))) => {
-                        let tier = if theirs.is_loopback() { Tier::Loopback } else { Tier::Network };
+                        let tier = match theirs.is_loopback() {
+                            _ if local.transport.is_fabric() => Tier::Fabric,
+                            true => Tier::Loopback,
+                            false => Tier::Network,
+                        };
                         (tier, Some(ours), Some(SocketAddr::new(theirs, remote.port)), subnet)
                     }
                     (_, None) => continue,

@@ -17,13 +17,24 @@ pub enum Transport {
     Host,
     /// TCP over one network interface.
     Tcp,
+    /// One libfabric domain.
+    Ofi,
+    /// One UCX device.
+    Ucx,
 }
 
 impl Transport {
+    /// Whether its lanes run over a library for RDMA.
+    pub fn is_fabric(self) -> bool {
+        matches!(self, Self::Ofi | Self::Ucx)
+    }
+
     fn name(self) -> &'static str {
         match self {
             Self::Host => "host",
             Self::Tcp => "tcp",
+            Self::Ofi => "ofi",
+            Self::Ucx => "ucx",
         }
     }
 }
@@ -38,8 +49,10 @@ impl std::str::FromStr for Transport {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let known = [Self::Host, Self::Tcp].into_iter().find(|kind| kind.name().eq_ignore_ascii_case(text));
-        known.ok_or_else(|| format!("{text:?} is not a kind of rail; the kinds are host and tcp"))
+        let known = [Self::Host, Self::Tcp, Self::Ofi, Self::Ucx]
+            .into_iter()
+            .find(|kind| kind.name().eq_ignore_ascii_case(text));
+        known.ok_or_else(|| format!("{text:?} is not a kind of rail; the kinds are host, tcp, ofi and ucx"))
     }
 }
 
@@ -48,7 +61,7 @@ impl std::str::FromStr for Transport {
 pub struct RailInfo {
     /// Its kind.
     pub transport: Transport,
-    /// Its interface's name.
+    /// Its interface's name, or on a fabric its network and device, as in `roce/mlx5_0`.
     pub name: String,
     /// Its addresses with their subnets, best first.
     pub addresses: Vec<IpNet>,
@@ -58,6 +71,14 @@ pub struct RailInfo {
     pub mbits: u32,
     /// Where its device is. Only a hint.
     pub place: Place,
+}
+
+impl RailInfo {
+    /// Whether a lane could join the two: they are of one kind, and on a fabric of one kind of network.
+    pub fn matches(&self, other: &Self) -> bool {
+        let same_network = || self.name.split('/').next() == other.name.split('/').next();
+        self.transport == other.transport && (!self.transport.is_fabric() || same_network())
+    }
 }
 
 /// Who an engine is and how to reach it.

@@ -117,13 +117,13 @@ pub struct Extent {
     pub len: U32,
 }
 
-/// Where a receiver on the same host may pull an extent's bytes from.
+/// Where a receiver on the same host, or on a fabric, may pull an extent's bytes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct Loan {
-    /// The region whose mapping the receiver was given, or zero for the sender's address space.
+    /// The region whose mapping or key the receiver was given, or zero for the sender's address space.
     pub mapping: U64,
-    /// The offset into that.
+    /// The offset into that, or the address that the fabric knows it by.
     pub offset: U64,
 }
 

@@ -67,7 +67,12 @@ impl Envelope {
     const PREFIX: usize = 10;
 
     pub fn seal(&self, message: &impl prost::Message) -> Vec<u8> {
-        let body = message.encode_to_vec();
+        self.extend(&[], message)
+    }
+
+    /// Adds the fields of `more` to a sealed message.
+    pub fn extend(&self, sealed: &[u8], more: &impl prost::Message) -> Vec<u8> {
+        let body = [sealed.get(Self::PREFIX..).unwrap_or_default(), &more.encode_to_vec()].concat();
         [self.magic, &VERSION.to_le_bytes()[..], &(body.len() as u32).to_le_bytes(), &body].concat()
     }
 

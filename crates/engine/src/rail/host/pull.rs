@@ -22,7 +22,7 @@ pub(super) unsafe fn read_process(process: libc::pid_t, to: &[Span], from: &[Spa
         libc::process_vm_readv(process, to.as_ptr().cast(), to.len() as _, from.as_ptr().cast(), from.len() as _, 0)
     };
     match usize::try_from(read) {
-        Ok(read) if read == to.iter().map(|span| span.len).sum() => Ok(()),
+        Ok(read) if read == to.iter().map(|span| span.len).sum::<usize>() => Ok(()),
         Ok(_) => Err(io::Error::from_raw_os_error(libc::EFAULT)),
         Err(_) => Err(io::Error::last_os_error()),
     }

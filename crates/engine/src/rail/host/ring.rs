@@ -1,12 +1,12 @@
 //! A pair of byte rings in memory that two processes share. Neither trusts the numbers that the other writes there.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 
 use crate::fork::Unshared;
-use crate::memory::copy::{Span, copy};
+use crate::memory::copy::{Span, copy, copy_from};
 use crate::memory::{Mapping, sealed_memfd};
 use crate::rail::Interest;
 
@@ -145,10 +145,9 @@ impl Rings {
                 let from = span.split_front(to.len);
                 if to.len == 0 {
                     break 'spans;
-                } else if !fragile {
-                    // SAFETY: the caller vouches for `from`, and `to` is a free part of our ring.
-                    unsafe { copy(to.address, from.address, to.len) };
-                } else if let Err(error) = copy_in_kernel(to, from) {
+                }
+                // SAFETY: the caller vouches for `from`, and `to` is a free part of our ring.
+                if let Err(error) = unsafe { copy_from(to, from, fragile) } {
                     fault = Some(error);
                     break 'spans;
                 }
@@ -212,19 +211,4 @@ impl Rings {
             self.produced_at_trim = self.produced;
         }
     }
-}
-
-/// Copies through a pipe, so that a page which is gone gives an error and not a signal.
-fn copy_in_kernel(to: Span, from: Span) -> io::Result<()> {
-    let (read, write) = rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC | rustix::pipe::PipeFlags::NONBLOCK)?;
-    let mut done = 0;
-    while done < to.len {
-        // SAFETY: the kernel checks `from`, and `to` is a free part of our ring.
-        let moved = unsafe {
-            let taken = libc::write(write.as_raw_fd(), from.pointer().wrapping_add(done).cast(), to.len - done);
-            if taken > 0 { libc::read(read.as_raw_fd(), to.pointer().add(done).cast(), taken as usize) } else { -1 }
-        };
-        done += usize::try_from(moved).map_err(|_| io::Error::last_os_error())?;
-    }
-    Ok(())
 }

@@ -126,25 +126,3 @@ impl Channel for TcpChannel {
         _ = self.socket.set_linger(Some(Duration::ZERO));
     }
 }
-
-/// Whether the far kernel has acknowledged all that we could send, or has just sent something.
-pub(super) fn path_works(socket: &Socket) -> bool {
-    // Offsets of 32-bit fields in `struct tcp_info`, which only ever grows. libc lacks the later ones.
-    const UNACKED: usize = 24;
-    const MILLIS_SINCE_ACK: usize = 56;
-    const ROUND_TRIP_MICROS: usize = 68;
-    const UNSENT: usize = 144;
-    const PEER_WINDOW: usize = 228;
-    let (mut info, mut waiting) = ([0u32; 64], 0i32);
-    let mut size = size_of_val(&info) as libc::socklen_t;
-    // SAFETY: the kernel writes at most `size` bytes to `info`, and one `int` to `waiting`.
-    let answered = unsafe {
-        libc::getsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, info.as_mut_ptr().cast(), &mut size)
-            == 0
-            && libc::ioctl(socket.as_raw_fd(), libc::FIONREAD, &mut waiting) == 0
-    };
-    let field = |offset: usize| info[offset / 4];
-    let all_acknowledged = field(UNACKED) == 0 && (field(UNSENT) == 0 || field(PEER_WINDOW) == 0);
-    let acknowledging = field(MILLIS_SINCE_ACK) < (field(ROUND_TRIP_MICROS) / 500).max(15);
-    answered && (waiting > 0 || all_acknowledged || acknowledging)
-}

@@ -10,7 +10,7 @@ use ipnet::IpNet;
 const MOST_ADDRESSES: usize = 4;
 
 #[derive(Debug)]
-pub(super) struct Interface {
+pub(in crate::rail) struct Interface {
     pub name: String,
     pub index: u32,
     /// Best first.
@@ -22,6 +22,10 @@ pub(super) struct Interface {
 }
 
 impl Interface {
+    pub fn mbits(&self) -> Option<u32> {
+        mbits(&self.name)
+    }
+
     pub fn is_loopback(&self) -> bool {
         self.addresses.iter().any(|net| net.addr().is_loopback())
     }
@@ -32,7 +36,7 @@ pub(super) fn is_link_local(address: IpAddr) -> bool {
 }
 
 /// Whether an entry of `POLYRAIL_RAILS` names this interface, this address or its subnet.
-pub(super) fn selects(entry: &str, name: &str, address: IpAddr) -> bool {
+pub(in crate::rail) fn selects(entry: &str, name: &str, address: IpAddr) -> bool {
     entry == name
         || entry.parse() == Ok(address)
         || entry.parse::<IpNet>().is_ok_and(|subnet| subnet.contains(&address))

@@ -7,6 +7,7 @@
 mod channel;
 mod interfaces;
 mod splice;
+mod standing;
 
 use std::collections::HashMap;
 use std::io;
@@ -19,8 +20,11 @@ use polyrail_proto::wire::{Card, RailInfo};
 use socket2::{Domain, Type};
 
 use self::channel::TcpChannel;
-use self::interfaces::{Interface, is_link_local};
+use self::interfaces::is_link_local;
+pub(super) use self::interfaces::{Interface, selects};
 use self::splice::Pipes;
+pub(super) use self::standing::Standing;
+use super::fabric::as_interfaces;
 use super::{Channel, Rail, Scan, Socket, share};
 use crate::address::{canonical, resolve};
 use crate::sync::lock;
@@ -115,11 +119,11 @@ impl TcpRail {
     pub fn open(address: Option<&str>, listens: bool, settings: &Settings) -> Result<Self> {
         let asked = address.map(own_address).transpose()?;
         let mut given = asked.map(|address| address.ip()).filter(|ip| !ip.is_unspecified());
-        let found =
-            interfaces::list(given, &settings.rails).map_err(|error| Error::system("list interfaces", error))?;
+        let wanted = as_interfaces(&settings.rails);
+        let found = interfaces::list(given, &wanted).map_err(|error| Error::system("list interfaces", error))?;
         let chosen = || found.iter().filter(|it| it.unused.is_none()).chain(found.iter().filter(|it| it.is_down));
-        if !settings.rails.is_empty() && !given.is_some_and(|ip| ip.is_loopback()) {
-            check_wanted(&settings.rails, &found)?;
+        if !wanted.is_empty() && !given.is_some_and(|ip| ip.is_loopback()) {
+            check_wanted(&wanted, &found)?;
             if chosen().all(Interface::is_loopback) {
                 given = given.or(chosen().next().map(|interface| interface.addresses[0].addr()));
             }
@@ -141,12 +145,17 @@ impl TcpRail {
             address.set_port(port);
             state.main = Some(share(main));
         }
-        let (wanted, allowed) = (settings.rails.clone(), settings.allows(Transport::Tcp));
+        let allowed = settings.allows(Transport::Tcp);
         Ok(Self { address, given, wanted, allowed, pipes: Arc::default(), state: Mutex::new(state) })
     }
 
     pub fn address(&self) -> SocketAddr {
         self.address
+    }
+
+    /// Shows the interfaces as of the last scan.
+    pub fn interfaces<R>(&self, look: impl FnOnce(&[Interface]) -> R) -> R {
+        look(&lock(&self.state).interfaces)
     }
 
     pub fn is_loopback_only(&self) -> bool {
@@ -160,7 +169,9 @@ fn check_wanted(wanted: &[String], found: &[Interface]) -> Result<()> {
     };
     let (known, unknown): (Vec<_>, Vec<_>) = wanted.iter().partition(matches);
     let names: Vec<_> = found.iter().map(|interface| interface.name.as_str()).collect();
-    let message = format!("POLYRAIL_RAILS: {unknown:?} matches no interface with an address; those are {names:?}");
+    let message = format!(
+        "POLYRAIL_RAILS: {unknown:?} matches no RDMA device and no interface with an address; those are {names:?}"
+    );
     if known.is_empty() {
         return Err(Error::new(ErrorKind::Invalid, message));
     } else if !unknown.is_empty() {
@@ -251,7 +262,7 @@ impl Rail for TcpRail {
     }
 
     fn path_works(&self, socket: &Socket) -> bool {
-        channel::path_works(socket)
+        Standing::of(socket).is_some_and(|standing| standing.path_works())
     }
 
     fn close(&self) {

@@ -287,6 +287,7 @@ pub fn the_engines_memory_can_be_freed_under_a_transfer(rail: Rail) {
 pub fn a_stopped_peer_times_every_call_out_and_works_again_afterwards(rail: Rail) {
     let pair = rail.pair();
     let (local, far) = pair.buffers(Memory::Memfd, MIB);
+    done(pair.peer.ping());
     let (deadline, start) = (millis(300), Instant::now());
     let hasty = pair.peer.with_timeout(deadline);
     let mut batch = Direction::Read.repeated(&local, &far, 1);

@@ -15,7 +15,9 @@ macro_rules! cases {
     ($rail:expr; $($file:ident: $($case:ident)*;)*) => {$($(
         #[test]
         fn $case() {
-            polyrail_lab::alone(|| super::$file::$case($rail.confine()));
+            if crate::support::has_library($rail.transport) {
+                polyrail_lab::alone(|| super::$file::$case($rail.confine()));
+            }
         }
     )*)*};
 }
@@ -77,6 +79,7 @@ macro_rules! suite {
                 regions:
                     new_memory_is_zero_and_comes_back_as_a_vector
                     a_vector_taken_back_holds_every_write_that_succeeded
+                    memory_from_ucx_works_like_any_other
                     empty_regions_work
                     a_peer_lists_the_regions_it_may_use_as_they_are_now
                     a_list_of_regions_may_be_larger_than_a_frame
@@ -107,3 +110,5 @@ macro_rules! suite {
 suite!(tcp, Rail::TCP);
 suite!(host, Rail::HOST);
 suite!(confined_host, Rail::CONFINED_HOST);
+suite!(ofi, Rail::OFI);
+suite!(ucx, Rail::UCX);

@@ -48,7 +48,8 @@ fn buffer_at_a_fixed_address(remote: &Remote) -> Far<'_> {
 pub fn a_peer_restarted_at_the_same_port_and_address_refuses_old_names(rail: Rail) {
     // No other test takes ports on this address, so the port is still free for the restart.
     let id = std::process::id().to_be_bytes();
-    let setup = Setup::at(format!("127.{}.{}.{}", id[1] + 1, id[2], id[3])).only(rail.transport).named("far");
+    let setup = Setup::at(format!("127.{}.{}.{}", id[1] + 1, id[2], id[3])).only(rail.transport);
+    let setup = if rail.is_verbs() { rail.setup() } else { setup }.named("far");
     let Pair { peer: old_peer, engine, remote } = Pair::join(&rail.setup(), Remote::local(&setup));
     let old = buffer_at_a_fixed_address(&remote).descriptor;
     let local = Buffer::new(&engine, Memory::Caller, old.len() as usize, 1);
@@ -99,6 +100,8 @@ pub fn a_killed_peer_fails_transfers_by_their_deadline_and_a_new_card_works(rail
 
 pub fn closing_ends_transfers_revokes_regions_and_frees_everything(rail: Rail) {
     let remote = Remote::local(&rail.setup());
+    // A library may keep a thread or a descriptor from its first use on.
+    done(Pair::join(&rail.setup(), Remote::local(&rail.setup())).peer.ping());
     let before = Usage::of_this_process();
     let pair = Pair::join(&rail.setup(), remote);
     let ((local, far), (lent, theirs)) = (pair.buffers(Memory::Caller, 4 * MIB), pair.buffers(Memory::Caller, 4 * MIB));
@@ -148,9 +151,9 @@ pub fn peers_that_come_and_die_leave_nothing_behind(rail: Rail) {
             site.keep(local);
         });
     };
-    (0..5).for_each(visit);
+    (0..scaled(5)).for_each(visit);
     let before = server.usage();
-    (0..60).for_each(visit);
+    (0..scaled(60)).for_each(visit);
     eventually("the server is as it was", || is_flat(before, server.usage()));
     far.assert_holds(1);
 }

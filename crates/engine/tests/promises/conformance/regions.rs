@@ -29,6 +29,28 @@ pub fn new_memory_is_zero_and_comes_back_as_a_vector(rail: Rail) {
     }
 }
 
+pub fn memory_from_ucx_works_like_any_other(rail: Rail) {
+    if !has_library(polyrail::Transport::Ucx) {
+        return;
+    }
+    let pair = rail.pair();
+    let zeroed = pair.engine.allocate_with(Allocator::Ucx, 70_001, Rights::None).unwrap();
+    assert!(zeroed.into_vec().unwrap() == vec![0; 70_001]);
+    assert_names(pair.engine.allocate_with(Allocator::Ucx, 1 << 60, Rights::None).err().unwrap(), 1u64 << 60);
+    for len in [0, 5000, 3 * MIB + 1] {
+        let (local, far) = pair.buffers(Memory::Ucx, len);
+        Pair::round_trip(&pair.peer, &local, &far, 1);
+    }
+    let (far, before) = (pair.remote.buffer(Memory::Caller, 8 * MIB, 2), Usage::of_this_process());
+    for round in 0..8 {
+        Pair::round_trip(&pair.peer, &Buffer::new(&pair.engine, Memory::Ucx, 8 * MIB, 1), &far, round);
+    }
+    eventually("its memory is given back", || is_flat(before, Usage::of_this_process()));
+    let kept = Buffer::new(&pair.engine, Memory::Ucx, MIB, 5);
+    drop(pair);
+    kept.assert_holds(5);
+}
+
 pub fn empty_regions_work(rail: Rail) {
     let pair = rail.pair();
     for memory in Memory::ALL {

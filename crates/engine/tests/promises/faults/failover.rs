@@ -9,7 +9,7 @@ use polyrail_lab::{Cut, Host, Lab, Layout, Usage, eventually, in_lab};
 use crate::support::*;
 
 /// Runs verified traffic during `faults`, which is given a way to wait until more of it has completed.
-fn under_traffic(pair: &Pair, faults: impl FnOnce(&dyn Fn())) {
+pub(super) fn under_traffic(pair: &Pair, faults: impl FnOnce(&dyn Fn())) {
     let ((local, far), rounds) = (pair.buffers(Memory::Caller, 4 * MIB), AtomicU64::new(0));
     let (peer, far) = (pair.peer.with_timeout(SOON), far.descriptor);
     let work = |round| {
@@ -24,7 +24,7 @@ fn under_traffic(pair: &Pair, faults: impl FnOnce(&dyn Fn())) {
 }
 
 #[track_caller]
-fn await_traffic(host: &Host, rail: usize) {
+pub(super) fn await_traffic(host: &Host, rail: usize) {
     let before = host.wire_bytes();
     promptly(|| {
         eventually(&format!("rail {rail} carries traffic"), || {

@@ -1,6 +1,7 @@
 //! Faults of networks and processes.
 
 mod addresses;
+mod fabrics;
 mod failover;
 mod fence;
 mod isolation;

@@ -7,7 +7,7 @@ use crate::support::*;
 
 /// Moves data one way until each of `rails` has carried at least `share` of a transfer.
 #[track_caller]
-fn assert_spreads(pair: &Pair, direction: Direction, host: &Host, rails: &[usize], share: f64) {
+pub(super) fn assert_spreads(pair: &Pair, direction: Direction, host: &Host, rails: &[usize], share: f64) {
     let (local, far) = pair.buffers(Memory::Caller, 16 * MIB);
     let mut carried = Vec::new();
     for seed in 10..20 {

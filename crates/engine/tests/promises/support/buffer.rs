@@ -17,6 +17,8 @@ pub enum Memory {
     Memfd,
     Mmap,
     Sysv,
+    /// It needs UCX, so it is not among [`Memory::ALL`].
+    Ucx,
     /// The caller's own, between guards. It can still be inspected once deregistered.
     Caller,
 }
@@ -77,6 +79,7 @@ impl Buffer {
             Memory::Memfd => Allocator::Memfd,
             Memory::Mmap => Allocator::Mmap,
             Memory::Sysv => Allocator::Sysv,
+            Memory::Ucx => Allocator::Ucx,
             Memory::Caller => return Buffer::guarded(engine, Pages::new(len + 2 * GUARD), seed, rights),
         };
         let region = engine.allocate_with(allocator, len, rights).unwrap();

@@ -1,5 +1,6 @@
 //! What the tests, the benchmark of faults and the soak have in common.
 
+mod bench;
 mod buffer;
 mod pattern;
 mod remote;
@@ -15,10 +16,12 @@ use std::time::{Duration, Instant};
 use polyrail::{Engine, Error, ErrorKind, LaneReport, Notification, Peer, Transfer};
 use polyrail_lab::Usage;
 
+#[allow(unused_imports, reason = "only the benchmarks use these")]
+pub use bench::{Part, quantile, run_parts};
 pub use buffer::{Buffer, Memory, Pages};
 pub use pattern::{Piece, pattern};
 pub use remote::{Far, Remote, Site};
-pub use setup::{Direction, Pair, Rail, Setup};
+pub use setup::{Direction, Pair, Rail, Setup, has_library, in_guest, scaled};
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;

@@ -1,10 +1,12 @@
 //! How engines are started and joined.
 
 use std::net::SocketAddr;
+use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use polyrail::{Batch, Engine, EngineBuilder, ErrorKind, Peer, Region, RemoteRegion, Settings, Transfer, Transport};
-use polyrail_lab::{Host, Lab, Layout, forbid_system_calls};
+use polyrail_lab::{Host, Lab, Layout, Node, forbid_system_calls};
 use serde::{Deserialize, Serialize};
 
 use super::{Buffer, Far, Memory, Remote, done};
@@ -12,7 +14,7 @@ use super::{Buffer, Far, Memory, Remote, done};
 /// Settings that can be sent to a node. The environment plays no part.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Setup {
-    /// `None` means every interface, so it is for a lab's hosts only.
+    /// `None` means every interface, so it is for a lab's hosts and the guest only.
     pub listen: Option<String>,
     pub name: Option<String>,
     pub transports: Vec<String>,
@@ -62,7 +64,34 @@ impl Setup {
     }
 }
 
-/// A kind of rail between two processes on loopback.
+/// Whether this is the guest of `scripts/softroce/run`, which has RDMA devices and no way out.
+pub fn in_guest() -> bool {
+    std::env::var_os("SOFTROCE_GUEST").is_some()
+}
+
+/// A count or a size for a heavy test, which is smaller under the guest's emulation.
+pub fn scaled(amount: usize) -> usize {
+    if in_guest() { amount.div_ceil(10) } else { amount }
+}
+
+/// Whether a rail's library is installed. If not, says that the test is skipped.
+pub fn has_library(transport: Transport) -> bool {
+    let (name, package) = match transport {
+        Transport::Ofi => ("libfabric.so.1", "libfabric1"),
+        Transport::Ucx => ("libucp.so.0", "libucx0"),
+        _ => return true,
+    };
+    let known = Command::new("/sbin/ldconfig").arg("-p").output().map(|output| output.stdout).unwrap_or_default();
+    let folders = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let found = String::from_utf8_lossy(&known).contains(name)
+        || std::env::split_paths(&folders).any(|folder| folder.join(name).exists());
+    if !found {
+        polyrail_lab::skip(&format!("{package} is not installed"));
+    }
+    found
+}
+
+/// A kind of rail between two processes: on loopback, or in the guest at the two ends of an RDMA link.
 #[derive(Clone, Copy)]
 pub struct Rail {
     pub transport: Transport,
@@ -78,16 +107,32 @@ impl Rail {
     pub const CONFINED_HOST: Rail =
         Rail { forbidden: &[libc::SYS_process_vm_readv, libc::SYS_process_vm_writev], ..Rail::HOST };
 
+    pub const OFI: Rail = Rail { transport: Transport::Ofi, ..Rail::TCP };
+    pub const UCX: Rail = Rail { transport: Transport::Ucx, ..Rail::TCP };
+
     /// Restricts this process and its future nodes for good, so it is for tests that run alone.
     pub fn confine(self) -> Rail {
         if !self.forbidden.is_empty() {
             forbid_system_calls(self.forbidden);
         }
+        if self.transport == Transport::Ofi && !in_guest() {
+            // SAFETY: the test has only just started its one thread. The verbs provider is slow to find nothing.
+            unsafe { std::env::set_var("FI_PROVIDER", "^verbs") };
+        }
         self
     }
 
     pub fn setup(self) -> Setup {
-        Setup::loopback().only(self.transport)
+        static MADE: AtomicUsize = AtomicUsize::new(0);
+        if !self.is_verbs() {
+            return Setup::loopback().only(self.transport);
+        }
+        let device = ["rxe_a0", "rxe_b0"][MADE.fetch_add(1, Ordering::Relaxed) % 2];
+        Setup { rails: vec![device.to_owned()], ..Setup::default() }.only(self.transport)
+    }
+
+    pub fn is_verbs(self) -> bool {
+        self.transport.is_fabric() && in_guest()
     }
 
     pub fn pair(self) -> Pair {
@@ -121,6 +166,15 @@ impl Pair {
     pub fn on_new_hosts(lab: &mut Lab, layout: Layout, near: &[u32], far: &[u32]) -> (Pair, [Host; 2]) {
         let hosts = [lab.host(layout, near), lab.host(layout, far)];
         (Pair::between(&hosts[0], &hosts[1]), hosts)
+    }
+
+    /// The same, with one kind of rail alone.
+    #[track_caller]
+    pub fn on_fabric(lab: &mut Lab, transport: Transport, layout: Layout, rates: [&[u32]; 2]) -> (Pair, [Host; 2]) {
+        let hosts = rates.map(|rates| lab.host(layout, rates));
+        hosts[0].enter();
+        let [near, far] = hosts.each_ref().map(|host| Setup::on(host).only(transport));
+        (Pair::join(&near, Remote::start_in(Node::on(&hosts[1]), &far)), hosts)
     }
 
     /// A buffer here with pattern 1, and one there with pattern 2.

@@ -1,0 +1,107 @@
+//! Lending a payload on a fabric, and reading what the peer has lent.
+
+use std::io;
+
+use polyrail_proto::flow::Kind;
+use polyrail_proto::wire::Loan;
+
+use super::berth::{Pull, Read};
+use super::device::{Device, Registered};
+use super::exchange::{Exchange, Tag};
+use super::library::Local;
+use super::port::{Next, Port};
+use crate::lane::Payload;
+use crate::memory::copy::Span;
+
+/// Keys that one lane's peer is given at a time.
+pub(super) const MOST_KEYS: usize = 4096;
+/// After the peer has refused a loan, this many slices travel as messages.
+const COPIED_AFTER_REFUSAL: u32 = 64;
+
+/// A payload's spans with their registrations, or `None` if one of its regions has been revoked.
+fn register<'a>(device: &Device, payload: &'a Payload) -> Option<Vec<(Registered<'a>, &'a [Span])>> {
+    payload.by_region().map(|(memory, spans)| Some((device.register(memory)?, spans))).collect()
+}
+
+#[derive(Default)]
+pub(super) struct Lender {
+    /// Both devices can do remote reads.
+    pub allowed: bool,
+    refusals_seen: u32,
+    copies_left: u32,
+}
+
+impl Lender {
+    /// Appends a loan for each span, after queuing any key that the peer lacks. Returns whether all are lent.
+    pub fn lend(&mut self, device: &Device, port: &Port, tag: Tag, payload: &Payload, loans: &mut Vec<Loan>) -> bool {
+        // A device would go on serving the pages of a file that has shrunk.
+        if !self.allowed || payload.is_fragile() || payload.mean_span() < device.domain.traits().worth_reading {
+            return false;
+        }
+        let Some(parts) = register(device, payload) else { return false };
+        let lent = port.with(tag, Next::Stay, |exchange| {
+            let Some(berth) = exchange.berths.get_mut(&tag) else { return Ok(false) };
+            if std::mem::replace(&mut self.refusals_seen, berth.flow.loans_refused()) != self.refusals_seen {
+                self.copies_left = COPIED_AFTER_REFUSAL;
+            }
+            if self.copies_left > 0 {
+                self.copies_left -= 1;
+                return Ok(false);
+            }
+            for (registered, spans) in &parts {
+                let (region, base) = (registered.memory.id, registered.memory.backing.base);
+                let Some(registration) = registered.get() else { return Ok(false) };
+                if !berth.shown.contains(&region) {
+                    if !berth.flow.has_credit() || berth.shown.len() >= MOST_KEYS {
+                        return Ok(false);
+                    }
+                    let body = [&region.to_le_bytes(), &registration.key[..]].concat();
+                    Exchange::say(&mut exchange.pool, berth, Kind::Key, &body)?;
+                    berth.shown.insert(region);
+                }
+                let address = |span: &Span| registration.origin + (span.address - base) as u64;
+                loans.extend(spans.iter().map(|span| Loan { mapping: region.into(), offset: address(span).into() }));
+            }
+            berth.loans.push_back(parts.iter().map(|(registered, _)| registered.memory.id).collect());
+            Ok(true)
+        });
+        lent.unwrap_or(false)
+    }
+}
+
+/// Starts the pull for the peer's next loan. Without a payload, it only returns the loan in its turn.
+pub(super) fn borrow(
+    device: &Device,
+    port: &Port,
+    tag: Tag,
+    loans: &[Loan],
+    payload: Option<&Payload>,
+) -> io::Result<()> {
+    let most_read = device.domain.traits().most_read;
+    // The regions stay pinned until their reads are on record, where revoking finds them.
+    let parts = payload.and_then(|payload| register(device, payload));
+    port.with(tag, Next::Stay, |exchange| {
+        let berth = exchange.berth(tag)?;
+        let (pull, before, mut loans) = (berth.first_pull + berth.pulls.len() as u64, berth.queued.len(), loans.iter());
+        let mut plan = |(registered, spans): &(Registered, &[Span])| {
+            let (region, descriptor) = (registered.memory.id, registered.get().filter(|_| most_read > 0)?.descriptor);
+            for (span, loan) in spans.iter().zip(loans.by_ref()) {
+                let (key, mut rest) = (*berth.keys.get(&loan.mapping.get())?, *span);
+                while rest.len > 0 {
+                    let address = loan.offset.get().wrapping_add((span.len - rest.len) as u64);
+                    let into = Local { span: rest.split_front(most_read), descriptor };
+                    berth.queued.push_back(Read { pull, region, into, key, address });
+                }
+            }
+            Some(())
+        };
+        let refused = parts.iter().flatten().any(|part| plan(part).is_none());
+        if refused {
+            berth.queued.truncate(before);
+        }
+        let (reads_left, failed) = (berth.queued.len() - before, refused || parts.is_none());
+        berth.pulls.push_back(Pull { reads_left, failed, refused });
+        exchange.pump(tag);
+        Ok(())
+    })
+}

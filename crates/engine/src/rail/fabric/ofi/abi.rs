@@ -1,0 +1,207 @@
+//! The parts of libfabric's interface that we use, as of version 1.3 of its symbols.
+
+use std::ffi::{c_char, c_int, c_void};
+
+type Unused = usize;
+pub type Context = *mut c_void;
+type Open<Parent, Attributes, Made> =
+    unsafe extern "C" fn(*mut Parent, *mut Attributes, *mut *mut Made, Context) -> c_int;
+
+/// It came with 1.19, so older headers lack it.
+pub const FI_OPT_SHARED_MEMORY_PERMITTED: c_int = 11;
+/// Keeps a verbs registration out of the provider's cache, where its key would outlive it. It is in no public header.
+pub const OFI_MR_NOCACHE: u64 = 1 << 60;
+
+abi! {
+    const FI_MSG: u64 = 1 << 1;
+    const FI_RMA: u64 = 1 << 2;
+    const FI_READ: u64 = 1 << 8;
+    const FI_RECV: u64 = 1 << 10;
+    const FI_SEND: u64 = 1 << 11;
+    const FI_REMOTE_READ: u64 = 1 << 12;
+    const FI_NUMERICHOST: u64 = 1 << 55;
+    const FI_SOURCE: u64 = 1 << 57;
+    const FI_CONTEXT2: u64 = 1 << 52;
+    const FI_CONTEXT: u64 = 1 << 59;
+    const FI_ADDR_UNSPEC: u64 = u64::MAX;
+    const FI_MR_LOCAL: c_int = 1 << 2;
+    const FI_MR_VIRT_ADDR: c_int = 1 << 4;
+    const FI_MR_ALLOCATED: c_int = 1 << 5;
+    const FI_MR_PROV_KEY: c_int = 1 << 6;
+    const FI_EP_RDM: c_int = 3;
+    const FI_THREAD_SAFE: c_int = 1;
+    const FI_PROGRESS_MANUAL: c_int = 2;
+    const FI_RM_ENABLED: c_int = 2;
+    const FI_AV_TABLE: c_int = 2;
+    const FI_CQ_FORMAT_MSG: c_int = 2;
+    const FI_WAIT_NONE: c_int = 0;
+    const FI_WAIT_FD: c_int = 3;
+    const FI_GETWAIT: c_int = 5;
+    const FI_ENABLE: c_int = 6;
+    const FI_OPT_ENDPOINT: c_int = 0;
+    const FI_EAGAIN: isize = 11;
+    const FI_EAVAIL: isize = 259;
+
+    struct fi_info {
+        next: *mut fi_info,
+        caps: u64,
+        mode: u64,
+        addr_format: u32,
+        src_addrlen: usize,
+        _addresses_and_handle: [Unused; 4],
+        _tx_attr: Unused,
+        rx_attr: *mut fi_rx_attr,
+        ep_attr: *mut fi_ep_attr,
+        domain_attr: *mut fi_domain_attr,
+        fabric_attr: *mut fi_fabric_attr,
+    }
+    struct fi_rx_attr {
+        _flags_and_orders: [Unused; 6],
+        size: usize,
+    }
+    struct fi_ep_attr {
+        r#type: c_int,
+        _protocol: [u32; 2],
+        max_msg_size: usize,
+    }
+    struct fi_domain_attr {
+        _domain: Unused,
+        name: *mut c_char,
+        threading: c_int,
+        _control_progress: c_int,
+        data_progress: c_int,
+        resource_mgmt: c_int,
+        av_type: c_int,
+        mr_mode: c_int,
+    }
+    struct fi_fabric_attr {
+        _fabric: Unused,
+        name: *mut c_char,
+        prov_name: *mut c_char,
+    }
+    struct fi_av_attr whole {
+        r#type: c_int,
+        _rest: [Unused; 5],
+    }
+    struct fi_cq_attr whole {
+        size: usize,
+        _flags: u64,
+        format: c_int,
+        wait_obj: c_int,
+        _rest: [Unused; 2],
+    }
+    struct fi_cq_msg_entry whole {
+        op_context: Context,
+        _flags: u64,
+        len: usize,
+    }
+    struct fi_cq_err_entry whole {
+        op_context: Context,
+        _operation: [Unused; 6],
+        err: c_int,
+        prov_errno: c_int,
+        _rest: [Unused; 8],
+    }
+    struct fi_context2 whole {
+        internal: [Unused; 8],
+    }
+
+    struct fid whole {
+        _class_and_context: [Unused; 2],
+        ops: *const fi_ops,
+    }
+    struct fi_ops {
+        _size: usize,
+        close: unsafe extern "C" fn(*mut fid) -> c_int,
+        bind: unsafe extern "C" fn(*mut fid, *mut fid, u64) -> c_int,
+        control: unsafe extern "C" fn(*mut fid, c_int, *mut c_void) -> c_int,
+    }
+    struct fid_fabric {
+        fid: fid,
+        ops: *const fi_ops_fabric,
+    }
+    struct fi_ops_fabric {
+        _size: usize,
+        domain: Open<fid_fabric, fi_info, fid_domain>,
+        _others: [Unused; 3],
+        trywait: unsafe extern "C" fn(*mut fid_fabric, *mut *mut fid, c_int) -> c_int,
+    }
+    struct fid_domain {
+        fid: fid,
+        ops: *const fi_ops_domain,
+        mr: *const fi_ops_mr,
+    }
+    struct fi_ops_domain {
+        _size: usize,
+        av_open: Open<fid_domain, fi_av_attr, fid_av>,
+        cq_open: Open<fid_domain, fi_cq_attr, fid_cq>,
+        endpoint: Open<fid_domain, fi_info, fid_ep>,
+    }
+    struct fi_ops_mr {
+        _size: usize,
+        reg: unsafe extern "C" fn(*mut fid, *const u8, usize, u64, u64, u64, u64, *mut *mut fid_mr, Context) -> c_int,
+    }
+    struct fid_mr {
+        fid: fid,
+        mem_desc: usize,
+        key: u64,
+    }
+    struct fid_av {
+        fid: fid,
+        ops: *const fi_ops_av,
+    }
+    struct fi_ops_av {
+        _size: usize,
+        insert: unsafe extern "C" fn(*mut fid_av, *const u8, usize, *mut u64, u64, Context) -> c_int,
+        _by_name: [Unused; 2],
+        remove: unsafe extern "C" fn(*mut fid_av, *mut u64, usize, u64) -> c_int,
+    }
+    struct fid_cq {
+        fid: fid,
+        ops: *const fi_ops_cq,
+    }
+    struct fi_ops_cq {
+        _size: usize,
+        read: unsafe extern "C" fn(*mut fid_cq, *mut fi_cq_msg_entry, usize) -> isize,
+        _readfrom: Unused,
+        readerr: unsafe extern "C" fn(*mut fid_cq, *mut fi_cq_err_entry, u64) -> isize,
+    }
+    struct fid_ep {
+        fid: fid,
+        ops: *const fi_ops_ep,
+        cm: *const fi_ops_cm,
+        msg: *const fi_ops_msg,
+        rma: *const fi_ops_rma,
+    }
+    struct fi_ops_ep {
+        _size_cancel_and_getopt: [Unused; 3],
+        setopt: unsafe extern "C" fn(*mut fid, c_int, c_int, *const c_void, usize) -> c_int,
+    }
+    struct fi_ops_cm {
+        _size_and_setname: [Unused; 2],
+        getname: unsafe extern "C" fn(*mut fid, *mut u8, *mut usize) -> c_int,
+    }
+    struct fi_ops_msg {
+        _size: usize,
+        recv: unsafe extern "C" fn(*mut fid_ep, *mut u8, usize, usize, u64, Context) -> isize,
+        _other_receives: [Unused; 2],
+        send: unsafe extern "C" fn(*mut fid_ep, *const u8, usize, usize, u64, Context) -> isize,
+    }
+    struct fi_ops_rma {
+        _size: usize,
+        read: unsafe extern "C" fn(*mut fid_ep, *mut u8, usize, usize, u64, u64, u64, Context) -> isize,
+    }
+}
+
+#[test]
+fn the_declarations_match_the_headers() {
+    let headers = ["fabric", "fi_cm", "fi_domain", "fi_endpoint", "fi_errno", "fi_rma"];
+    let prelude = headers.map(|header| format!("#include <rdma/{header}.h>\n")).concat()
+        + "#if FI_MAJOR_VERSION == 1 && FI_MINOR_VERSION < 19\n#define FI_OPT_SHARED_MEMORY_PERMITTED 11\n#endif";
+    let mut claims = claims();
+    claims.push(format!("FI_OPT_SHARED_MEMORY_PERMITTED == {FI_OPT_SHARED_MEMORY_PERMITTED}"));
+    // These two are kept in arrays, or at the start of other structures.
+    claims.push(format!("sizeof(C_fi_cq_msg_entry) == {}", size_of::<fi_cq_msg_entry>()));
+    claims.push(format!("sizeof(C_fid) == {}", size_of::<fid>()));
+    crate::rail::fabric::abi::check(&prelude, claims, |name| format!("struct {name}"));
+}

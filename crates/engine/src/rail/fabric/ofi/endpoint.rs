@@ -1,0 +1,242 @@
+//! One libfabric endpoint, with its own address vector, completion queue and receive buffers.
+
+use std::cell::UnsafeCell;
+use std::ffi::c_int;
+use std::io;
+use std::os::fd::RawFd;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use super::abi::*;
+use super::{Object, OfiDomain};
+use crate::rail::fabric::abi::zeroed;
+use crate::rail::fabric::library::{Endpoint, Event, Local, OpId, PeerId, Posted};
+use crate::rail::fabric::loader::failure;
+use crate::rail::fabric::nics::Network;
+use crate::rail::fabric::pool::Pool;
+
+/// Beyond these, the provider holds messages back or buffers them.
+const RECEIVES: usize = 128;
+const COMPLETIONS: usize = 8192;
+
+#[derive(Clone, Copy)]
+enum Purpose {
+    Op(OpId),
+    Receive(Local),
+}
+
+/// An operation's context. The provider may use its start until the operation is done.
+#[repr(C)]
+struct Slot {
+    scratch: UnsafeCell<fi_context2>,
+    purpose: Purpose,
+}
+
+fn slot(purpose: Purpose) -> Box<Slot> {
+    Box::new(Slot { scratch: UnsafeCell::new(fi_context2 { internal: [0; 8] }), purpose })
+}
+
+fn context(slot: &Slot) -> Context {
+    std::ptr::from_ref(slot).cast_mut().cast()
+}
+
+/// The fields are in the order of closing.
+#[allow(clippy::vec_box, reason = "the provider keeps each slot's address")]
+pub(super) struct OfiEndpoint {
+    endpoint: Object<fid_ep>,
+    queue: Object<fid_cq>,
+    vector: Object<fid_av>,
+    ops: Vec<Box<Slot>>,
+    receives: Vec<Box<Slot>>,
+    /// Receives that are to be posted.
+    unposted: Vec<(Context, Local)>,
+    pool: Pool,
+    descriptor: Option<RawFd>,
+    address: Vec<u8>,
+    domain: Arc<OfiDomain>,
+}
+
+// SAFETY: the contexts point into its own slots, and the objects are thread-safe.
+unsafe impl Send for OfiEndpoint {}
+
+/// A completion queue, with a descriptor to wait on if `wait` asks for one.
+fn open_queue(domain: &OfiDomain, wait: c_int) -> io::Result<(Object<fid_cq>, Option<RawFd>)> {
+    let (parent, mut descriptor) = (domain.domain.0, -1);
+    // SAFETY: the domain is open, the attributes are plain numbers, and `FI_GETWAIT` stores one descriptor.
+    unsafe {
+        let mut attributes = fi_cq_attr { size: COMPLETIONS, format: FI_CQ_FORMAT_MSG, wait_obj: wait, ..zeroed() };
+        let open = |made| ((*(*parent).ops).cq_open)(parent, &mut attributes, made, null_mut());
+        let queue = domain.api.make("fi_cq_open", open)?;
+        if wait == FI_WAIT_FD {
+            let status = ((*(*queue.fid()).ops).control)(queue.fid(), FI_GETWAIT, (&raw mut descriptor).cast());
+            domain.api.check("FI_GETWAIT", status)?;
+        }
+        Ok((queue, (descriptor >= 0).then_some(descriptor)))
+    }
+}
+
+impl OfiEndpoint {
+    pub fn open(domain: Arc<OfiDomain>) -> io::Result<Self> {
+        let (api, parent, info) = (domain.api, domain.domain.0, domain.info.0);
+        let (queue, descriptor) = open_queue(&domain, FI_WAIT_FD).or_else(|_| open_queue(&domain, FI_WAIT_NONE))?;
+        let (mut address, mut len) = (vec![0; 256], 256);
+        // SAFETY: the domain is open and its description whole. Each call has the arguments of the manual, and on any
+        // return the endpoint is closed before what it is bound to.
+        let (vector, endpoint, receives) = unsafe {
+            let (ops, mut attributes) = (&*(*parent).ops, fi_av_attr { r#type: FI_AV_TABLE, ..zeroed() });
+            let vector = api.make("fi_av_open", |made| (ops.av_open)(parent, &mut attributes, made, null_mut()))?;
+            let endpoint = api.make("fi_endpoint", |made| (ops.endpoint)(parent, info, made, null_mut()))?;
+            let (fid, common) = (endpoint.fid(), &*(*endpoint.fid()).ops);
+            if domain.network == Network::Efa {
+                // Its path for neighbours lets the peer do the storing, which could not be fenced.
+                let (set, no) = ((*(*endpoint.0).ops).setopt, false);
+                set(fid, FI_OPT_ENDPOINT, FI_OPT_SHARED_MEMORY_PERMITTED, (&raw const no).cast(), 1);
+            }
+            api.check("fi_ep_bind", (common.bind)(fid, vector.fid(), 0))?;
+            api.check("fi_ep_bind", (common.bind)(fid, queue.fid(), FI_SEND | FI_RECV))?;
+            api.check("fi_enable", (common.control)(fid, FI_ENABLE, null_mut()))?;
+            api.check("fi_getname", ((*(*endpoint.0).cm).getname)(fid, address.as_mut_ptr(), &mut len))?;
+            (vector, endpoint, (*(*info).rx_attr).size.clamp(1, RECEIVES))
+        };
+        address.truncate(len);
+        let (pool, (ops, slots, unposted)) = (Pool::new(domain.clone()), Default::default());
+        let mut this =
+            Self { endpoint, queue, vector, ops, receives: slots, unposted, pool, descriptor, address, domain };
+        for _ in 0..receives {
+            let buffer = this.pool.take()?;
+            this.receives.push(slot(Purpose::Receive(buffer)));
+            this.unposted.extend(this.receives.last().map(|slot| (context(slot), buffer)));
+        }
+        this.post_receives().map(|()| this)
+    }
+
+    fn posted(&self, doing: &str, status: isize) -> io::Result<Posted> {
+        if status == -FI_EAGAIN {
+            return Ok(Posted::Refused);
+        }
+        self.domain.api.check(doing, status as c_int).map(|()| Posted::Pending)
+    }
+
+    fn post_receives(&mut self) -> io::Result<()> {
+        while let Some(&(context, Local { span, descriptor })) = self.unposted.last() {
+            let endpoint = self.endpoint.0;
+            // SAFETY: the buffer and the slot are idle, and outlive the endpoint.
+            let status = unsafe {
+                ((*(*endpoint).msg).recv)(endpoint, span.pointer(), span.len, descriptor, FI_ADDR_UNSPEC, context)
+            };
+            match self.posted("fi_recv", status)? {
+                Posted::Refused => break,
+                _ => self.unposted.pop(),
+            };
+        }
+        Ok(())
+    }
+
+    fn context(&mut self, op: OpId) -> Context {
+        self.ops.extend((self.ops.len()..=op).map(|op| slot(Purpose::Op(op))));
+        context(&self.ops[op])
+    }
+
+    /// Turns a completion into an event, given the length that it received or its error.
+    fn complete(&mut self, context: Context, result: io::Result<usize>) -> Option<Event> {
+        // A provider reports trouble with its own traffic under a context that is not ours, or under none.
+        let is_ours = || self.ops.iter().chain(&self.receives).any(|slot| self::context(slot) == context);
+        if context.is_null() || (result.is_err() && !is_ours()) {
+            return None;
+        }
+        // SAFETY: it is one of our slots, whose purpose never changes.
+        match unsafe { (*context.cast::<Slot>()).purpose } {
+            Purpose::Op(op) => Some(Event::Done(op, result.map(drop))),
+            Purpose::Receive(buffer) => {
+                self.unposted.push((context, buffer));
+                // SAFETY: the provider has finished with the buffer.
+                let received = |len: usize| unsafe { std::slice::from_raw_parts(buffer.span.pointer(), len) };
+                result.ok().map(|len| Event::Message(received(len.min(buffer.span.len)).to_vec()))
+            }
+        }
+    }
+
+    fn take_error(&mut self) -> Option<Event> {
+        // SAFETY: the entry is plain data, and large enough for any version's.
+        let (entry, status) = unsafe {
+            let mut entry: fi_cq_err_entry = zeroed();
+            let status = ((*(*self.queue.0).ops).readerr)(self.queue.0, &mut entry, 0);
+            (entry, status)
+        };
+        let error =
+            failure(&format!("provider error {}", entry.prov_errno), (self.domain.api.strerror)(entry.err.abs()));
+        if status > 0 { self.complete(entry.op_context, Err(error)) } else { None }
+    }
+}
+
+impl Endpoint for OfiEndpoint {
+    fn address(&self) -> &[u8] {
+        &self.address
+    }
+
+    fn connect(&mut self, address: &[u8]) -> io::Result<PeerId> {
+        // The provider takes the length from its own format.
+        let (mut padded, mut peer) = (address.to_vec(), FI_ADDR_UNSPEC);
+        padded.resize(256, 0);
+        // SAFETY: it reads one address, and stores one number.
+        let inserted =
+            unsafe { ((*(*self.vector.0).ops).insert)(self.vector.0, padded.as_ptr(), 1, &mut peer, 0, null_mut()) };
+        self.domain.api.check("fi_av_insert", inserted)?;
+        if inserted == 1 { Ok(peer) } else { Err(io::Error::other("libfabric cannot use the peer's address")) }
+    }
+
+    fn disconnect(&mut self, mut peer: PeerId) {
+        // SAFETY: it reads one number, of a peer that no operation names.
+        unsafe { ((*(*self.vector.0).ops).remove)(self.vector.0, &mut peer, 1, 0) };
+    }
+
+    fn import(&mut self, _peer: PeerId, key: &[u8]) -> io::Result<u64> {
+        key.try_into().map(u64::from_le_bytes).map_err(io::Error::other)
+    }
+
+    unsafe fn send(&mut self, op: OpId, peer: PeerId, from: Local) -> io::Result<Posted> {
+        let (endpoint, context, Local { span, descriptor }) = (self.endpoint.0, self.context(op), from);
+        // SAFETY: the caller vouches for the bytes, and the slot is this operation's alone.
+        let status =
+            unsafe { ((*(*endpoint).msg).send)(endpoint, span.pointer(), span.len, descriptor, peer, context) };
+        self.posted("fi_send", status)
+    }
+
+    unsafe fn read(&mut self, op: OpId, peer: PeerId, into: Local, key: u64, address: u64) -> io::Result<Posted> {
+        let (endpoint, context, Local { span, descriptor }) = (self.endpoint.0, self.context(op), into);
+        // SAFETY: as above.
+        let status = unsafe {
+            ((*(*endpoint).rma).read)(endpoint, span.pointer(), span.len, descriptor, peer, address, key, context)
+        };
+        self.posted("fi_read", status)
+    }
+
+    fn poll(&mut self, events: &mut Vec<Event>) -> bool {
+        // SAFETY: the entries are plain data, and the queue fills at most as many as there are.
+        let (entries, count) = unsafe {
+            let mut entries: [fi_cq_msg_entry; 32] = zeroed();
+            let count = ((*(*self.queue.0).ops).read)(self.queue.0, entries.as_mut_ptr(), entries.len());
+            (entries, count)
+        };
+        match count {
+            0.. => {
+                let entries = entries.iter().take(count as usize);
+                events.extend(entries.filter_map(|entry| self.complete(entry.op_context, Ok(entry.len))));
+            }
+            _ if count == -FI_EAVAIL => events.extend(self.take_error()),
+            _ => events.extend(self.posted("fi_cq_read", count).err().map(Event::Broken)),
+        }
+        events.extend(self.post_receives().err().map(Event::Broken));
+        count > 0 || count == -FI_EAVAIL
+    }
+
+    fn descriptor(&self) -> Option<RawFd> {
+        self.descriptor
+    }
+
+    fn may_sleep(&mut self) -> bool {
+        let fabric = self.domain.fabric.0;
+        // SAFETY: the queue belongs to this fabric, and has a descriptor.
+        self.descriptor.is_none() || unsafe { ((*(*fabric).ops).trywait)(fabric, &mut self.queue.fid(), 1) } == 0
+    }
+}

@@ -1,0 +1,211 @@
+//! Choosing and opening the devices of one library.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::sync::{Arc, Mutex, RwLock};
+
+use ipnet::IpNet;
+use polyrail_proto::RegionId;
+use polyrail_proto::pairing::Route;
+use polyrail_proto::wire::{Card, RailInfo};
+
+use super::channel::FabricChannel;
+use super::device::Device;
+use super::library::Domain;
+use super::nics::{self, Network, Nic};
+use super::{ofi, ucx};
+use crate::lane::Lane;
+use crate::memory::Memory;
+use crate::progress::Poller;
+use crate::rail::tcp::{Interface, Standing, TcpRail};
+use crate::rail::{Channel, Rail, Scan, Socket};
+use crate::sync::{lock, read, write};
+use crate::{RailReport, Rights, Settings, Transport};
+
+/// Registering a larger region at its first use would stall a lane for long enough to pass for dead.
+const REGISTERED_AT_ONCE: usize = 32 << 20;
+/// Where the tether says nothing of the fabric's path, silence is excused once in this many milliseconds.
+const ONE_EXCUSE_IN: u32 = 5000;
+
+pub(crate) struct FabricRail {
+    transport: Transport,
+    settings: Settings,
+    tcp: Arc<TcpRail>,
+    poller: Arc<Poller>,
+    /// By default each device goes to one library only, and this one has the first choice.
+    rival: Option<Arc<FabricRail>>,
+    /// Every device that has been opened, by its rail's name.
+    devices: RwLock<BTreeMap<String, Arc<Device>>>,
+    /// The devices that could not be opened as they were, and why.
+    failures: Mutex<Vec<(Nic, String)>>,
+}
+
+impl FabricRail {
+    /// Both libraries' rails, in the order to scan them. Nothing is loaded until a scan finds a device for it.
+    pub(in crate::rail) fn both(settings: &Settings, tcp: &Arc<TcpRail>, poller: &Arc<Poller>) -> [Arc<Self>; 2] {
+        let new = |transport, rival| {
+            let (settings, tcp, poller) = (settings.clone(), Arc::clone(tcp), Arc::clone(poller));
+            let (devices, failures) = Default::default();
+            Arc::new(Self { transport, settings, tcp, poller, rival, devices, failures })
+        };
+        let ucx = new(Transport::Ucx, None);
+        [Arc::clone(&ucx), new(Transport::Ofi, Some(ucx).filter(|_| settings.transports.is_empty()))]
+    }
+
+    fn device(&self, name: &str) -> io::Result<Arc<Device>> {
+        let missing = || io::Error::other(format!("there is no {} rail {name:?}", self.transport));
+        read(&self.devices).get(name).cloned().ok_or_else(missing)
+    }
+
+    fn devices(&self) -> Vec<Arc<Device>> {
+        read(&self.devices).values().cloned().collect()
+    }
+
+    /// Makes the channel that a lane moves to after its handshake.
+    pub fn berth(&self, rail: &str, tether: &Socket, lane: &Arc<Lane>) -> io::Result<FabricChannel> {
+        FabricChannel::open(self.device(rail)?, Arc::clone(tether), Arc::downgrade(lane), lane.dialled.is_some())
+    }
+
+    /// Registers a large region that peers may use with every RDMA device now. Others wait for their first use.
+    pub(in crate::rail) fn prepare(&self, memory: &Memory) {
+        if memory.backing.len < REGISTERED_AT_ONCE || memory.backing.fragile || memory.rights == Rights::None {
+            return;
+        }
+        std::thread::scope(|scope| {
+            for device in self.devices().into_iter().filter(|device| device.nic.network != Network::Tcp) {
+                // Without a thread, its first use registers it.
+                _ = std::thread::Builder::new().spawn_scoped(scope, move || drop(device.register(memory)));
+            }
+        });
+    }
+
+    pub(in crate::rail) fn forget(&self, region: RegionId) {
+        self.devices().iter().for_each(|device| device.forget(region));
+    }
+
+    pub(super) fn first_domain(&self) -> Option<Arc<dyn Domain>> {
+        read(&self.devices).values().next().map(|device| Arc::clone(&device.domain))
+    }
+
+    /// Why an RDMA port is not even to be tried, if it is not.
+    fn objection(&self, nic: &Nic) -> Option<String> {
+        let why = match nic.network {
+            _ if !self.settings.allows(self.transport) => {
+                return Some(format!("POLYRAIL_TRANSPORTS leaves {} out", self.transport));
+            }
+            _ if self.tcp.is_loopback_only() => "the engine was given a loopback address",
+            _ if !nic.is_wanted(&self.settings.rails) => "POLYRAIL_RAILS leaves it out",
+            _ if !nic.is_active => "its port is down",
+            Network::Efa if self.transport == Transport::Ucx => "EFA is for the ofi rail",
+            _ if self.rival.as_ref().is_some_and(|ucx| ucx.device(&nic.to_string()).is_ok()) => "the ucx rail has it",
+            Network::Roce if nic.addresses.is_empty() => "its interface is down or has no address",
+            _ => return None,
+        };
+        Some(why.to_owned())
+    }
+
+    /// Opens a device unless that has been tried, and says why it cannot be used.
+    fn open(&self, nic: &Nic) -> Option<String> {
+        let mut failures = lock(&self.failures);
+        match self.device(&nic.to_string()) {
+            Ok(device) if device.nic.addresses.first() == nic.addresses.first() => return None,
+            Ok(_) => return Some("its address has changed since the engine opened it".to_owned()),
+            Err(_) => {}
+        }
+        if let Some((_, why)) = failures.iter().find(|(failed, _)| failed == nic) {
+            return Some(why.clone());
+        }
+        match if self.transport == Transport::Ofi { ofi::open(nic) } else { ucx::open(nic) } {
+            Ok(domain) => {
+                write(&self.devices).insert(nic.to_string(), Arc::new(Device::new(nic.clone(), domain, &self.poller)));
+                None
+            }
+            Err(error) => {
+                failures.retain(|(failed, _)| failed.to_string() != nic.to_string());
+                failures.push((nic.clone(), error.to_string()));
+                Some(error.to_string())
+            }
+        }
+    }
+
+    fn add(&self, scan: &mut Scan, nic: Nic, objection: Option<String>) {
+        let (transport, name, unused) = (self.transport, nic.to_string(), objection.or_else(|| self.open(&nic)));
+        let (address, mbits) = (nic.addresses.first().map(IpNet::addr), nic.mbits);
+        if unused.is_none() {
+            // A device without an address of its own shakes hands at the engine's.
+            let engine = self.tcp.address();
+            let addresses = if nic.addresses.is_empty() { vec![engine.ip().into()] } else { nic.addresses };
+            let (port, mbits) = (engine.port(), mbits.unwrap_or(0));
+            scan.usable.push(RailInfo {
+                transport,
+                name: name.clone(),
+                addresses,
+                port,
+                mbits,
+                place: Default::default(),
+            });
+        }
+        scan.reports.push(RailReport { transport, name, address, mbits, node: None, unused });
+    }
+}
+
+impl Rail for FabricRail {
+    fn transport(&self) -> Transport {
+        self.transport
+    }
+
+    fn scan(&self) -> Scan {
+        let (mut scan, named) = (Scan::default(), self.settings.transports.contains(&self.transport));
+        for mut nic in nics::rdma() {
+            nic.addresses = self.tcp.interfaces(|all| {
+                let own = all.iter().find(|it| Some(&it.name) == nic.interface.as_ref() && it.unused.is_none());
+                own.map(|interface| interface.addresses.clone()).unwrap_or_default()
+            });
+            let objection = self.objection(&nic);
+            self.add(&mut scan, nic, objection);
+        }
+        // A library's TCP provider is slower than our own rail, so it is only for those who leave no other way.
+        let has_rdma = self.devices().iter().any(|device| device.nic.network != Network::Tcp);
+        if named && !has_rdma && !self.settings.allows(Transport::Tcp) {
+            let usable =
+                |all: &[_]| all.iter().filter(|it: &&Interface| it.unused.is_none()).map(Nic::of_interface).collect();
+            let nics: Vec<Nic> = self.tcp.interfaces(usable);
+            nics.into_iter().for_each(|nic| self.add(&mut scan, nic, None));
+        }
+        if scan.reports.is_empty() {
+            let unused = Some("this machine has no RDMA device".to_owned());
+            let (transport, name) = (self.transport, self.transport.to_string());
+            scan.reports.push(RailReport { transport, name, address: None, mbits: None, node: None, unused });
+        }
+        scan
+    }
+
+    /// Starts the tether, on the device's own interface if it has one.
+    fn dial(&self, route: &Route, peer: &Card) -> io::Result<Box<dyn Channel>> {
+        let nic = &self.device(&route.local)?.nic;
+        let (local, source) =
+            (nic.interface.clone().unwrap_or_default(), route.source.filter(|_| !nic.addresses.is_empty()));
+        self.tcp.dial(&Route { local, source, ..route.clone() }, peer)
+    }
+
+    fn adopt(&self, socket: socket2::Socket) -> io::Result<Box<dyn Channel>> {
+        self.tcp.adopt(socket)
+    }
+
+    /// Sends a byte on the tether, and judges by the one before. So a lane's first long silence is always excused.
+    fn path_works(&self, tether: &Socket) -> bool {
+        let is_loopback = tether.peer_addr().is_ok_and(|peer| peer.as_socket().is_some_and(|it| it.ip().is_loopback()));
+        let shares_path = is_loopback || tether.device().is_ok_and(|device| device.is_some());
+        let may_excuse = |info: &Standing| {
+            if shares_path { info.is_acknowledged() } else { info.millis_since_sending() > ONE_EXCUSE_IN }
+        };
+        // SAFETY: the kernel reads one byte of a static string.
+        let probe = || unsafe { libc::send(tether.as_raw_fd(), c"".as_ptr().cast(), 1, libc::MSG_NOSIGNAL) } == 1;
+        Standing::of(tether).is_some_and(|info| may_excuse(&info)) && probe()
+    }
+
+    fn close(&self) {
+        self.devices().iter().for_each(|device| device.close());
+    }
+}

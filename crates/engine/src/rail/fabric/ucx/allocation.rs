@@ -1,0 +1,38 @@
+//! The `ucx` allocator.
+
+use std::any::Any;
+use std::io;
+use std::sync::{Arc, Mutex, Weak};
+
+use super::Context;
+use super::abi::{UCP_MEM_ATTR_FIELD_ADDRESS, ucp_mem_attr_t};
+use crate::memory::Backing;
+use crate::rail::fabric::FabricRail;
+use crate::rail::fabric::abi::zeroed;
+use crate::sync::lock;
+
+/// For engines without a `ucx` rail. It lives as long as its regions.
+fn spare_context() -> io::Result<Arc<Context>> {
+    static SPARE: Mutex<Weak<Context>> = Mutex::new(Weak::new());
+    let mut spare = lock(&SPARE);
+    let context = spare.upgrade().filter(|context| context.origin.is_here()).map_or_else(|| Context::open(None), Ok)?;
+    *spare = Arc::downgrade(&context);
+    Ok(context)
+}
+
+/// Zeroed memory from UCX, and its handle. The first device of `rail` borrows that instead of registering again.
+pub(crate) fn allocate(rail: &FabricRail, len: usize) -> io::Result<(Backing, Arc<dyn Any + Send + Sync>)> {
+    let of_rail = rail.first_domain().and_then(|domain| (domain as Arc<dyn Any + Send + Sync>).downcast().ok());
+    let context = of_rail.map_or_else(spare_context, Ok)?;
+    // SAFETY: UCX allocates at least this many bytes, which nothing else uses yet, and the advice keeps their contents.
+    let (mapped, base) = unsafe {
+        let mapped = context.map(None, len.max(1), true)?;
+        let mut attributes = ucp_mem_attr_t { field_mask: UCP_MEM_ATTR_FIELD_ADDRESS, ..zeroed() };
+        context.api.check("ucp_mem_query", (context.api.ucp_mem_query)(mapped.handle, &mut attributes))?;
+        libc::madvise(attributes.address.cast(), len, libc::MADV_HUGEPAGE);
+        // `UCX_ALLOC_PRIO` may name a source that is not zeroed, and this also faults the pages in.
+        attributes.address.write_bytes(0, len);
+        (mapped as Arc<dyn Any + Send + Sync>, attributes.address)
+    };
+    Ok((Backing { registration: Some(Arc::downgrade(&mapped)), ..Backing::plain(base, len) }, mapped))
+}

@@ -1,0 +1,228 @@
+//! UCX: one context for each device, so that the choice between devices stays ours.
+
+mod abi;
+mod allocation;
+mod endpoint;
+mod served;
+
+use std::ffi::CString;
+use std::io;
+use std::ptr::{null, null_mut};
+use std::sync::{Arc, OnceLock};
+
+use polyrail_proto::flow::MAX_MESSAGE;
+
+use self::abi::*;
+pub(crate) use self::allocation::allocate;
+use self::endpoint::UcxEndpoint;
+use super::abi::zeroed;
+use super::library::{Domain, Endpoint, Local, Registration, Traits};
+use super::loader::{Library, failure};
+use super::nics::{Network, Nic};
+use crate::fork::Origin;
+use crate::memory::Backing;
+use crate::memory::copy::Span;
+
+const INTERFACE: (u32, u32) = (1, 13);
+
+impl Api {
+    fn get() -> io::Result<&'static Self> {
+        static API: OnceLock<Result<Api, String>> = OnceLock::new();
+        let load = || {
+            let api = Self::load(&Library::open(c"libucp.so.0")?)?;
+            match api.version() {
+                (major, minor) if (major, minor) < INTERFACE => Err(format!("UCX {major}.{minor} is older than 1.13")),
+                _ => Ok(api),
+            }
+        };
+        API.get_or_init(load).as_ref().map_err(|why| io::Error::other(why.clone()))
+    }
+
+    fn version(&self) -> (u32, u32) {
+        let (mut major, mut minor) = (0, 0);
+        // SAFETY: it stores three numbers.
+        unsafe { (self.ucp_get_version)(&mut major, &mut minor, &mut 0) };
+        (major, minor)
+    }
+
+    fn error(&self, doing: &str, status: Status) -> io::Error {
+        // SAFETY: it takes any status.
+        failure(doing, unsafe { (self.ucs_status_string)(status) })
+    }
+
+    fn check(&self, doing: &str, status: Status) -> io::Result<()> {
+        if status == UCS_OK { Ok(()) } else { Err(self.error(doing, status)) }
+    }
+
+    /// Returns the object that `create` makes.
+    fn make(&self, doing: &str, create: impl FnOnce(*mut Handle) -> Status) -> io::Result<Handle> {
+        let mut made = null_mut();
+        self.check(doing, create(&mut made)).map(|()| made)
+    }
+}
+
+struct Context {
+    handle: Handle,
+    api: &'static Api,
+    traits: Traits,
+    /// Whether reads are [`served`], under these keys, and are not the device's own.
+    over_tcp: bool,
+    keys: served::Keys,
+    origin: Origin,
+}
+
+// SAFETY: it is made with `mt_workers_shared`, so UCX locks it.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+pub(super) fn open(nic: &Nic) -> io::Result<Arc<dyn Domain>> {
+    Ok(Context::open(Some(nic))?)
+}
+
+impl Context {
+    /// Without a device, it serves only to allocate.
+    fn open(nic: Option<&Nic>) -> io::Result<Arc<Self>> {
+        let api = Api::get()?;
+        let (version, over_tcp) = (api.version(), nic.is_some_and(|nic| nic.network == Network::Tcp));
+        // Its other sources could leave a file behind, or hand out the heap.
+        let mut defaults = vec![("ALLOC_PRIO", "huge,mmap")];
+        // Every operation brings its registration, and a cached one would keep its key open. Before 1.16 reads need it.
+        defaults.extend((version >= (1, 16)).then_some(("RCACHE_ENABLE", "n")));
+        let fixed = match nic {
+            None => vec![("TLS", "self".to_owned())],
+            Some(nic) if over_tcp => vec![("TLS", "tcp".to_owned()), ("NET_DEVICES", nic.device.clone())],
+            Some(nic) => {
+                defaults.push(("TLS", "rc"));
+                vec![("NET_DEVICES", format!("{}:{}", nic.device, nic.port))]
+            }
+        };
+        defaults.retain(|(name, _)| std::env::var_os(format!("UCX_{name}")).is_none());
+        let settings = fixed.iter().map(|(name, value)| (*name, value.as_str())).chain(defaults);
+        // SAFETY: the strings are terminated, the parameters are plain numbers, and the configuration is released once.
+        let handle = unsafe {
+            let config = api.make("ucp_config_read", |made| (api.ucp_config_read)(null(), null(), made))?;
+            let modify = |(name, value): (&str, &str)| {
+                let status =
+                    (api.ucp_config_modify)(config, CString::new(name)?.as_ptr(), CString::new(value)?.as_ptr());
+                api.check(&format!("UCX_{name}"), status)
+            };
+            let parameters = ucp_params_t {
+                field_mask: UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
+                features: UCP_FEATURE_AM | UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP,
+                mt_workers_shared: 1,
+                ..zeroed()
+            };
+            let init = |made| (api.ucp_init_version)(INTERFACE.0, INTERFACE.1, &parameters, config, made);
+            let handle = { settings }.try_for_each(modify).and_then(|()| api.make("ucp_init", init));
+            (api.ucp_config_release)(config);
+            handle?
+        };
+        let traits = Traits {
+            description: format!("UCX {}.{} over {}", version.0, version.1, if over_tcp { "tcp" } else { "verbs" }),
+            message: MAX_MESSAGE,
+            most_read: usize::MAX,
+            worth_reading: if over_tcp { 16 << 10 } else { 4 << 10 },
+            // It may cache a registration, and over TCP a read is checked only at its start.
+            keys_revoke: false,
+            // It pairs the two ends of a connection by counting, so after a failure they could pair wrongly for ever.
+            reconnects: false,
+        };
+        Ok(Arc::new(Self { handle, api, traits, over_tcp, keys: served::Keys::default(), origin: Origin::here() }))
+    }
+
+    /// Registers memory, or without an address has UCX allocate it.
+    ///
+    /// # Safety
+    /// Memory that is given must stay mapped until the result is dropped.
+    unsafe fn map(self: &Arc<Self>, address: Option<usize>, length: usize, writable: bool) -> io::Result<Arc<Mapped>> {
+        let readable = UCP_MEM_MAP_PROT_LOCAL_READ | UCP_MEM_MAP_PROT_REMOTE_READ;
+        // SAFETY: the parameters are plain numbers, and the caller vouches for the memory.
+        let handle = self.api.make("ucp_mem_map", |made| unsafe {
+            let parameters = ucp_mem_map_params_t {
+                field_mask: UCP_MEM_MAP_PARAM_FIELD_ADDRESS
+                    | UCP_MEM_MAP_PARAM_FIELD_LENGTH
+                    | UCP_MEM_MAP_PARAM_FIELD_FLAGS
+                    | UCP_MEM_MAP_PARAM_FIELD_PROT
+                    | UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
+                address: address.unwrap_or(0),
+                length,
+                flags: if address.is_none() { UCP_MEM_MAP_ALLOCATE } else { 0 },
+                prot: readable | if writable { UCP_MEM_MAP_PROT_LOCAL_WRITE } else { 0 },
+                memory_type: UCS_MEMORY_TYPE_HOST,
+                ..zeroed()
+            };
+            (self.api.ucp_mem_map)(self.handle, &parameters, made)
+        })?;
+        Ok(Arc::new(Mapped { handle, context: Arc::clone(self) }))
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if self.origin.is_here() {
+            // SAFETY: its workers and handles keep it alive, so none is left.
+            unsafe { (self.api.ucp_cleanup)(self.handle) };
+        }
+    }
+}
+
+/// A memory handle. It is released once, by its last holder.
+struct Mapped {
+    handle: Handle,
+    context: Arc<Context>,
+}
+
+// SAFETY: its context is locked by UCX, and the handle itself is only read.
+unsafe impl Send for Mapped {}
+// SAFETY: as above.
+unsafe impl Sync for Mapped {}
+
+impl Drop for Mapped {
+    fn drop(&mut self) {
+        if self.context.origin.is_here() {
+            // SAFETY: it is this context's, and no operation is using it.
+            unsafe { (self.context.api.ucp_mem_unmap)(self.context.handle, self.handle) };
+        }
+    }
+}
+
+impl Domain for Context {
+    fn traits(&self) -> &Traits {
+        &self.traits
+    }
+
+    unsafe fn register(self: Arc<Self>, memory: &Backing) -> io::Result<Registration> {
+        let ready = memory.registration.as_ref().and_then(|ready| ready.upgrade()?.downcast::<Mapped>().ok());
+        let mapped = match ready.filter(|ready| Arc::ptr_eq(&ready.context, &self)) {
+            Some(ready) => ready,
+            // SAFETY: the caller vouches for the memory.
+            None => unsafe { self.map(Some(memory.base), memory.len, memory.writable) }?,
+        };
+        let (descriptor, origin) = (mapped.handle.expose_provenance(), memory.base as u64);
+        if self.over_tcp {
+            let open =
+                served::Key::open(mapped, Local { span: Span { address: memory.base, len: memory.len }, descriptor })?;
+            return Ok(Registration {
+                descriptor,
+                key: open.0.to_le_bytes().to_vec(),
+                origin,
+                _handle: Box::new(open),
+            });
+        }
+        let (mut packed, mut len) = (null_mut(), 0);
+        // SAFETY: the handle is this context's, and the packed key is copied before it is released.
+        let key = unsafe {
+            self.api
+                .check("ucp_rkey_pack", (self.api.ucp_rkey_pack)(self.handle, mapped.handle, &mut packed, &mut len))?;
+            let key = std::slice::from_raw_parts(packed, len).to_vec();
+            (self.api.ucp_rkey_buffer_release)(packed);
+            key
+        };
+        Ok(Registration { descriptor, key, origin, _handle: Box::new(mapped) })
+    }
+
+    fn open_endpoint(self: Arc<Self>) -> io::Result<Box<dyn Endpoint>> {
+        Ok(Box::new(UcxEndpoint::open(self)?))
+    }
+}
