@@ -1,6 +1,8 @@
 """`mooncake_master` under `polyrail compat run`."""
 
 import json
+import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -32,6 +34,30 @@ def test_objects_outlive_the_master(tmp_path):
         master.start()
         assert eventually(lambda: store.get("key")) == b"value"
         assert store.close() == 0
+
+
+def test_clients_follow_an_election(tmp_path, request):
+    if not (shutil.which("etcd") or os.environ.get("CI")):
+        pytest.skip("etcd is not installed")
+    endpoint, peer = f"127.0.0.1:{(port := free_port())}", f"http://127.0.0.1:{free_port()}"
+    flags = [f"--{name}-client-urls=http://{endpoint}" for name in ("listen", "advertise")]
+    flags += [f"--{name}-peer-urls={peer}" for name in ("listen", "initial-advertise")]
+    flags += [f"--initial-cluster=default={peer}", f"--data-dir={tmp_path / 'etcd'}"]
+    etcd = subprocess.Popen(["etcd", *flags], stderr=subprocess.DEVNULL)
+    request.addfinalizer(etcd.wait)
+    request.addfinalizer(etcd.kill)
+    eventually(lambda: listens(port), seconds=30, pause=0.02)
+
+    store, election = MooncakeDistributedStore(), ["--enable_ha", f"--etcd_endpoints={endpoint}"]
+    (standby_folder := tmp_path / "standby").mkdir()
+    with Master(tmp_path, *election) as leader:
+        eventually(lambda: "this master leads" in leader.log.read_text(), seconds=30, pause=0.02)
+        with Master(standby_folder, *election):
+            assert store.setup("127.0.0.1", "P2PHANDSHAKE", MIB, MIB, "tcp", "", f"etcd://{endpoint}") == 0
+            assert store.put("key", b"value") == 0
+            leader.kill()
+            assert eventually(lambda: store.get("key"), seconds=30) == b"value"
+            assert store.close() == 0
 
 
 def test_flags_without_meaning_get_one_notice_and_a_signal_ends_it(tmp_path):

@@ -334,6 +334,16 @@ def test_a_bad_address_fails_its_key_alone_and_is_logged(store, buffers, caplog)
 
 
 @pytest.mark.ours
+def test_loopback_gives_way_only_to_a_master_elsewhere():
+    from mooncake._store_setup import is_cut_off
+
+    for master in "192.0.2.1", "127.0.0.1:1, [2001:db8::1]:2", "etcd://127.0.0.1:1;192.0.2.1:2/blue":
+        assert is_cut_off("127.0.0.1", master) and is_cut_off("[::1]", master) and not is_cut_off("192.0.2.2", master)
+    for master in "127.0.0.1", "0.0.0.0:1", "[::1]:1", "::1", "etcd://127.0.0.1:1/blue", "":
+        assert not is_cut_off("127.0.0.1", master)
+
+
+@pytest.mark.ours
 def test_other_ways_to_set_up(master, join, caplog):
     join(SEGMENT)
     settings = {"local_hostname": "127.0.0.1", "global_segment_size": 0, "device_name": ""}
@@ -343,6 +353,8 @@ def test_other_ways_to_set_up(master, join, caplog):
     assert other.health_check() == 1
     for wrong in {"tenant_id": "blue"}, {"global_segment_size": "50%"}, {"master_server_addr": "127.0.0.1:1"}:
         assert other.setup(settings | {"master_server_address": master.address} | wrong) == INVALID
+    assert other.setup(settings | {"master_server_addr": "redis://127.0.0.1:1"}) == INVALID
+    assert "through etcd, not by 'redis:" in caplog.text
     for keyword, value in ("tenant_id", "blue"), ("enable_ssd_offload", True):
         with pytest.raises(TypeError, match=keyword):
             other.setup("127.0.0.1", "P2PHANDSHAKE", 0, 0, "tcp", "", master.address, **{keyword: value})

@@ -10,7 +10,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use polyrail::{Engine, EngineBuilder};
 use polyrail_store::{ErrorKind, Store, StoreBuilder};
 
@@ -99,7 +99,7 @@ impl Cluster {
 fn connect(builder: StoreBuilder) -> Result<Store> {
     match builder.connect() {
         Err(error) if error.kind() == ErrorKind::NoMaster => {
-            Err(error).context("is `polyrail master` running, and does --master name it?")
+            bail!("{error}; is `polyrail master` running, and does --master name it?")
         }
         store => Ok(store?),
     }

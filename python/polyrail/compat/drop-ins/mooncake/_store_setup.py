@@ -1,6 +1,9 @@
 """Turns the arguments of `MooncakeDistributedStore.setup` into a client."""
 
+import ipaddress
 import os
+import re
+import socket
 from collections.abc import Mapping
 
 import polyrail
@@ -29,14 +32,14 @@ def connect(
 ) -> polyrail.Store:
     if metadata_server not in ("", "P2PHANDSHAKE"):
         say_once(f"ignoring the metadata server {metadata_server!r}: the master introduces the clients")
-    engine = (shared or _setup.start(local_hostname, protocol, devices)).engine
-    host, colon, _ = local_hostname.rpartition(":")
-    has_port = colon and (host.endswith("]") or ":" not in host)
-    name = join_address(host if has_port else local_hostname, engine.address.rpartition(":")[2])
+    master, host = _in_cluster(master), _host_of(local_hostname)
+    is_misnamed = shared is None and is_cut_off(host, master)
+    if is_misnamed:
+        say_once(f"listening on every interface, since {local_hostname!r} cannot reach the master {master!r}")
+    engine = (shared or _setup.start("0.0.0.0" if is_misnamed else local_hostname, protocol, devices)).engine
+    name = engine.address if is_misnamed else join_address(host, engine.address.rpartition(":")[2])
     try:
-        return polyrail.Store(
-            _in_cluster(master), lend=segment_size, name=name, engine=engine, master_wait=_MASTER_WAIT
-        )
+        return polyrail.Store(master, lend=segment_size, name=name, engine=engine, master_wait=_MASTER_WAIT)
     except BaseException:
         if shared is None:
             engine.close()
@@ -71,7 +74,31 @@ def connect_as_configured(config: Mapping[str, object]) -> polyrail.Store:
     return connect(*arguments, None)
 
 
+def is_cut_off(host: str, master: str) -> bool:
+    """Whether `host` is on loopback, as SGLang's default is, while a master is elsewhere."""
+    masters = re.split("[,;]", master.removeprefix("etcd://").partition("/")[0])
+    if not (own := _resolve(host)) or not all(address.is_loopback for address in own):
+        return False
+    theirs = (address for name in masters for address in _resolve(_host_of(name.strip())))
+    return any(not (address.is_loopback or address.is_unspecified) for address in theirs)
+
+
+def _host_of(address: str) -> str:
+    host, colon, _ = address.rpartition(":")
+    return host if colon and (host.endswith("]") or ":" not in host) else address
+
+
+def _resolve(host: str) -> list[ipaddress.IPv4Address | ipaddress.IPv6Address]:
+    """Empty for a bad name, which the engine or the store then explains."""
+    try:
+        return [ipaddress.ip_address(found[4][0]) for found in socket.getaddrinfo(host.strip("[]"), None)]
+    except (OSError, ValueError):
+        return []
+
+
 def _in_cluster(master: str) -> str:
+    if "://" in master and not master.startswith("etcd://"):
+        raise polyrail.InvalidError(f"a master is found by its address or through etcd, not by {master!r}")
     if master.startswith("etcd://") and "/" not in master.removeprefix("etcd://"):
         return f"{master}/{os.environ.get('MC_STORE_CLUSTER_ID') or 'mooncake_cluster'}"
     return master

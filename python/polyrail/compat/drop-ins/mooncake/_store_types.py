@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from enum import IntEnum
 
+from mooncake._setup import say_once
+
 
 class ObjectDataType(IntEnum):
     UNKNOWN = 0
@@ -49,6 +51,8 @@ class ReplicateConfig:
     soft_pin_ttl_ms: int | None = None
 
     def _options(self, replace: bool) -> tuple[int, str | None, list[str], bool]:
+        if self.soft_pin_ttl_ms is not None:
+            say_once("ignoring soft_pin_ttl_ms: the master's --default_kv_soft_pin_ttl holds for every object")
         is_soft = self.with_soft_pin or self.soft_pin_action == SoftPinAction.ENABLE
         pin = "hard" if self.with_hard_pin else "soft" if is_soft else None
         prefer = [self.preferred_segment] if self.preferred_segment else self.preferred_segments
