@@ -64,6 +64,9 @@ impl Engine {
                 let nearest = rivals.all(|other| other.place.distance(place) >= rail.place.distance(place));
                 let path = match rail.transport {
                     Transport::Host => "CUDA IPC between GPUs, and otherwise staged through pinned memory",
+                    kind if self.shared.roster.fabric(kind).is_some_and(|fabric| fabric.reaches_gpus(&rail.name)) => {
+                        "read by the device itself, and staged through pinned memory if it refuses a region"
+                    }
                     _ => "staged through pinned memory",
                 };
                 paths.push(GpuPath {

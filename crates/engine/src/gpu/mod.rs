@@ -35,6 +35,11 @@ unsafe impl Send for Gpu {}
 // SAFETY: as above.
 unsafe impl Sync for Gpu {}
 
+/// Whether the machine has NVIDIA's kernel driver. Asking loads nothing.
+pub(crate) fn has_driver() -> bool {
+    std::path::Path::new("/dev/nvidiactl").exists()
+}
+
 /// Where each GPU is. It makes no context, since each would take hundreds of megabytes.
 pub(crate) fn places() -> io::Result<Vec<Place>> {
     let driver = Driver::get()?;
@@ -62,7 +67,8 @@ impl Gpu {
         Ok(gpu)
     }
 
-    fn enter(&self) -> io::Result<Current> {
+    /// Makes it the thread's GPU until the result is dropped.
+    pub fn enter(&self) -> io::Result<Current> {
         Driver::get()?;
         // SAFETY: the context is never released.
         unsafe { Current::enter(self.context) }

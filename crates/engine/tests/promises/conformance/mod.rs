@@ -15,6 +15,9 @@ macro_rules! cases {
     ($rail:expr, $medium:expr; $($file:ident: $($case:ident)*;)*) => {$($(
         #[test]
         fn $case() {
+            if !crate::support::has_library($rail.transport) {
+                return;
+            }
             polyrail_lab::alone(|| {
                 let case = || super::$file::$case($rail.confine());
                 if $medium == Medium::Host {
@@ -95,6 +98,7 @@ macro_rules! suite {
                 regions:
                     new_memory_is_zero_and_comes_back_as_a_vector
                     a_vector_taken_back_holds_every_write_that_succeeded
+                    memory_from_ucx_works_like_any_other
                     empty_regions_work
                     a_peer_lists_the_regions_it_may_use_as_they_are_now
                     a_list_of_regions_may_be_larger_than_a_frame
@@ -129,3 +133,5 @@ suite!(gpu_over_host, Rail::HOST, Medium::Gpu);
 suite!(tcp, Rail::TCP);
 suite!(host, Rail::HOST);
 suite!(confined_host, Rail::CONFINED_HOST);
+suite!(ofi, Rail::OFI);
+suite!(ucx, Rail::UCX);
