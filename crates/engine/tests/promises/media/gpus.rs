@@ -121,9 +121,13 @@ mod stand_in {
         on!(Medium::Gpu, || {
             let pair = Rail::HOST.pair();
             let (local, far) = pair.buffers(Memory::Caller, 8 * MIB);
-            done(Direction::Read.start(&pair.peer, &local, &far));
-            local.assert_holds(2);
-            assert!(counter(c"stand_in_imported_bytes") > 7 * MIB as i64);
+            // A new lane's first slices are too short to be lent.
+            eventually("slices come from the mapping", || {
+                local.fill(1);
+                done(Direction::Read.start(&pair.peer, &local, &far));
+                local.assert_holds(2);
+                counter(c"stand_in_imported_bytes") > 8 * MIB as i64
+            });
             far.revoke();
             eventually("the mapping is closed", || counter(c"stand_in_imports") == 0);
         });
