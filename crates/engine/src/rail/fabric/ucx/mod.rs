@@ -87,16 +87,18 @@ impl Context {
         let (version, over_tcp) = (api.version(), nic.is_some_and(|nic| nic.network == Network::Tcp));
         // Its other sources could leave a file behind, or hand out the heap.
         let mut defaults = vec![("ALLOC_PRIO", "huge,mmap")];
-        // Every operation brings its registration, and a cached one would keep its key open. Before 1.16 reads need it.
-        defaults.extend((version >= (1, 16)).then_some(("RCACHE_ENABLE", "n")));
-        let fixed = match nic {
-            None => vec![("TLS", "self".to_owned())],
-            Some(nic) if over_tcp => vec![("TLS", "tcp".to_owned()), ("NET_DEVICES", nic.device.clone())],
+        // Its caches of registrations learn of unmapping by hooking libc. Ours bypasses that, so a cache would go on to
+        // serve the old pages at a reused address.
+        let mut fixed = vec![("RCACHE_ENABLE", "n".to_owned())];
+        match nic {
+            None => fixed.push(("TLS", "self".to_owned())),
+            Some(nic) if over_tcp => fixed.extend([("TLS", "tcp".to_owned()), ("NET_DEVICES", nic.device.clone())]),
             Some(nic) => {
                 defaults.push(("TLS", "rc"));
-                vec![("NET_DEVICES", format!("{}:{}", nic.device, nic.port))]
+                fixed.push(("NET_DEVICES", format!("{}:{}", nic.device, nic.port)));
+                fixed.extend((version < (1, 16)).then(|| ("REG_METHODS", "direct".to_owned())));
             }
-        };
+        }
         defaults.retain(|(name, _)| std::env::var_os(format!("UCX_{name}")).is_none());
         let settings = fixed.iter().map(|(name, value)| (*name, value.as_str())).chain(defaults);
         // SAFETY: the strings are terminated, the parameters are plain numbers, and the configuration is released once.
