@@ -60,7 +60,7 @@ impl EngineBuilder {
             return Err(Error::new(ErrorKind::Invalid, "the token is empty"));
         }
         let incarnation = getrandom::u64().map_err(|error| Error::new(ErrorKind::System, error.to_string()))?;
-        let poller = Poller::new().map_err(|error| Error::system("start the engine", error))?;
+        let poller = Poller::new().map(Arc::new).map_err(|error| Error::system("start the engine", error))?;
         // Before the first look at the interfaces, so that no change falls between the two.
         let watching = watch_interfaces(&poller);
         let roster =
@@ -136,7 +136,7 @@ impl Engine {
     pub fn allocate_with(&self, allocator: Allocator, len: usize, rights: Rights) -> Result<Region> {
         self.shared.check_open()?;
         let failed = |error| Error::system(format!("allocate {len} bytes with {allocator}"), error);
-        let (backing, owner) = allocator.allocate(len).map_err(failed)?;
+        let (backing, owner) = allocator.allocate(&self.shared.roster, len).map_err(failed)?;
         self.insert(backing, rights, owner)
     }
 
@@ -177,6 +177,7 @@ impl Engine {
     pub(crate) fn insert(&self, backing: Backing, rights: Rights, owner: impl Any + Send + Sync) -> Result<Region> {
         self.shared.check_open()?;
         let memory = self.shared.table.insert(self.shared.incarnation, backing, rights);
+        self.shared.roster.prepare(&memory);
         Ok(Region { memory, shared: Arc::clone(&self.shared), owner: Box::new(owner) })
     }
 

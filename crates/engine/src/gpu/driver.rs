@@ -86,7 +86,7 @@ pub(super) fn check(call: &str, result: CUresult) -> io::Result<()> {
 }
 
 /// Makes a context this thread's until it is dropped. The thread may be the application's, with a context of its own.
-pub(super) struct Current(CUstreamCaptureMode, PhantomData<*const ()>);
+pub(crate) struct Current(CUstreamCaptureMode, PhantomData<*const ()>);
 
 impl Current {
     /// # Safety

@@ -240,11 +240,16 @@ impl Receiver {
     }
 }
 
-/// Fills a payload from what the peer lent, and ends it.
-pub(super) fn pull(channel: &mut dyn Channel, loans: &[Loan], payload: &mut Payload, crew: &Crew) -> io::Result<Reply> {
+pub(super) fn check_loans(loans: &[Loan], payload: &Payload) -> io::Result<()> {
     if payload.failure.is_none() && loans.len() != payload.span_count() {
         return Err(io::Error::new(io::ErrorKind::InvalidData, "the peer's loans do not match the slice"));
     }
+    Ok(())
+}
+
+/// Fills a payload from what the peer lent, and ends it.
+pub(super) fn pull(channel: &mut dyn Channel, loans: &[Loan], payload: &mut Payload, crew: &Crew) -> io::Result<Reply> {
+    check_loans(loans, payload)?;
     if payload.fill_from_gpu(|gpu, spans| channel.locate_for_gpu(gpu, loans, spans)) {
         return Ok(payload.finish());
     }

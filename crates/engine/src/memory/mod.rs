@@ -8,6 +8,7 @@ mod medium;
 mod protection;
 mod table;
 
+use std::any::Any;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
@@ -42,6 +43,8 @@ pub(crate) struct Backing {
     /// A descriptor through which peers on this host can map it, read-only. The region's handle owns it, so that a
     /// batch which outlives the region does not keep its pages.
     pub share: Weak<Unshared<OwnedFd>>,
+    /// Its allocator's own registration, which the rail that made it borrows. The region's handle owns this too.
+    pub registration: Option<Weak<dyn Any + Send + Sync>>,
 }
 
 impl Backing {
@@ -51,7 +54,7 @@ impl Backing {
 
     pub fn new(medium: Medium, base: usize, len: usize) -> Self {
         let export = medium.gpu().and_then(|gpu| Export::new(gpu, base, len)).map(Box::new);
-        Self { medium, base, len, writable: true, export, share: Weak::new() }
+        Self { medium, base, len, writable: true, export, share: Weak::new(), registration: None }
     }
 
     fn place(&self) -> Place {

@@ -7,3 +7,4 @@ mod embedding;
 mod faults;
 mod media;
 mod support;
+mod verbs;
