@@ -31,6 +31,10 @@ impl Memory for Windows {
     fn fetch(&mut self, _: Fetch) {}
 }
 
+fn mount(id: u64) -> MountState {
+    MountState { id, len: POOL, data: Vec::new(), window: Vec::new(), draining: false }
+}
+
 struct Stage {
     directory: Directory,
     durable: Durable,
@@ -47,7 +51,7 @@ struct Stage {
 impl Stage {
     fn new(garbling: Option<(usize, Vec<(usize, u8)>)>) -> Stage {
         let mut ledger = Ledger::new("h".into(), "host".into(), Vec::new(), Vec::new());
-        ledger.mount(MountState { id: 1, len: POOL, data: Vec::new(), window: Vec::new(), draining: false });
+        ledger.mount(mount(1));
         let mut stage = Stage {
             directory: Directory::new(Config::default(), Durable::default(), NOW),
             durable: Durable::default(),
@@ -177,6 +181,38 @@ fn space_that_is_quiet_needs_no_fence() {
     assert!(stage.reserve(RIVAL, "heir", POOL).is_some());
 }
 
+/// An object on a draining mount, whose fetch to another mount is under way.
+fn amid_a_move() -> Stage {
+    let mut stage = Stage::new(None);
+    stage.put("k", 100);
+    stage.ledger.mount(mount(2));
+    stage.ledger.drain(&[1]);
+    stage.settle();
+    assert_eq!(stage.directory.status().reserved, 128);
+    stage
+}
+
+#[test]
+fn a_fetch_whose_holder_lost_its_connection_is_fenced() {
+    let mut stage = amid_a_move();
+    let fences = stage.windows.0;
+    stage.directory.closed(NOW, HOLDER);
+    stage.ledger.connected();
+    stage.settle();
+    assert_eq!(stage.windows.0, fences + 1);
+}
+
+#[test]
+fn a_move_drops_the_old_piece_only_once_the_new_one_is_recorded() {
+    let mut stage = amid_a_move();
+    stage.is_holder_stalled = true;
+    stage.send(HOLDER, ToMaster::Fetched { task: 1, whole: true });
+    assert_eq!(stage.directory.status().pieces, 2);
+    stage.is_holder_stalled = false;
+    stage.settle();
+    assert_eq!(stage.ledger.records().map(|record| record.mount).collect::<Vec<_>>(), [2]);
+}
+
 #[test]
 fn a_ticket_commits_once_and_only_for_its_owner() {
     let mut stage = Stage::new(None);
@@ -208,7 +244,7 @@ fn a_holder_refuses_a_master_of_an_earlier_epoch() {
 /// Sends every kind of message at least once.
 fn converse(stage: &mut Stage) {
     let keys = || ["a", "b", "split", "absent"].map(String::from).to_vec();
-    stage.ledger.mount(MountState { id: 2, len: POOL, data: Vec::new(), window: Vec::new(), draining: false });
+    stage.ledger.mount(mount(2));
     stage.settle();
     [("a", 0), ("b", 100), ("b", 200), ("split", POOL + 1000)].into_iter().for_each(|(key, size)| stage.put(key, size));
     stage.start_master();

@@ -22,6 +22,7 @@ struct Gates {
     holds_answers: bool,
     is_over: bool,
     streams: Vec<TcpStream>,
+    questions: Vec<u8>,
 }
 
 impl Proxy {
@@ -60,6 +61,11 @@ impl Proxy {
         self.change(|gates| gates.streams.drain(..).for_each(|stream| _ = stream.shutdown(Shutdown::Both)));
     }
 
+    /// Whether these bytes have passed towards the server.
+    pub fn has_carried(&self, bytes: &[u8]) -> bool {
+        self.shared.gates.lock().unwrap().questions.windows(bytes.len()).any(|passed| passed == bytes)
+    }
+
     fn change(&self, change: impl FnOnce(&mut Gates)) {
         change(&mut self.shared.gates.lock().unwrap());
         self.shared.changed.notify_all();
@@ -74,6 +80,9 @@ impl Shared {
         loop {
             let len = from.read(&mut buffer).unwrap_or(0);
             drop(self.changed.wait_while(self.gates.lock().unwrap(), is_held));
+            if !is_answer {
+                self.gates.lock().unwrap().questions.extend(&buffer[..len]);
+            }
             if len == 0 || to.write_all(&buffer[..len]).is_err() {
                 let _ = to.shutdown(Shutdown::Write);
                 return;

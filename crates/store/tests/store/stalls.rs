@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use polyrail_lab::eventually;
 use polyrail_store::ErrorKind::{NoSpace, NotFound};
+use polyrail_store::internal::frame;
+use polyrail_store::internal::wire::{Request, ToMaster, Written};
 use polyrail_store::{Pin, PutOptions, Stored};
 
 use crate::proxy::Proxy;
@@ -121,6 +123,27 @@ fn a_slow_writer_that_is_alive_keeps_its_space() {
         proxy.release();
         thread::sleep(2 * WRITER_TIMEOUT);
         holder.resume();
+    });
+    objects.assert_present(&store);
+}
+
+#[test]
+fn a_writer_tells_the_master_of_a_write_that_may_still_land() {
+    let pool = Pool::with(|options| options.holder_timeout = Duration::from_secs(600));
+    let (holder, proxy) = (Remote::start(&pool.address, "h", &[MIB]), Proxy::to(&pool.address));
+    let store = builder(&proxy.address).settings(over_tcp()).connect().unwrap();
+    store.put("opens a lane", b"x").unwrap();
+    let mut confession = Vec::new();
+    frame::encode(&ToMaster::Ask(Request::Commit(vec![(2, Written::Unknown)])), &mut confession);
+    proxy.hold_answers();
+    let objects = thread::scope(|scope| {
+        let putting = scope.spawn(|| Objects::new("k", 1, 1000).put(&store));
+        eventually("the space is reserved", || pool.status().reserved > 0);
+        holder.pause();
+        proxy.release();
+        eventually("the master is told", || proxy.has_carried(&confession));
+        holder.resume();
+        putting.join().unwrap()
     });
     objects.assert_present(&store);
 }
