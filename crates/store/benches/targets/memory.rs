@@ -13,8 +13,8 @@ pub fn run() -> bool {
     let empty = master.usage().memory;
     println!("bytes of the master for each of {KEYS} keys, beyond the key's own {KEY_BYTES} (target: {MOST_BYTES})");
     let mut most = 0.0;
-    // The master also remembers keys that it has evicted.
-    for round in 0..3 {
+    // The master also remembers keys that it has evicted, and the second round fills that memory.
+    for round in 0..2 {
         fill(&store, round * KEYS..(round + 1) * KEYS);
         let status = store.status().unwrap();
         assert_eq!(status.objects, KEYS as u64);

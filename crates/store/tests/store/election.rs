@@ -9,7 +9,7 @@ use polyrail_store::{Master, State};
 use crate::proxy::Proxy;
 use crate::restarts::under_load;
 use crate::rig::*;
-use crate::servers::{Etcd, MasterProcess, Recipe, is_leader};
+use crate::servers::{Etcd, MasterProcess, Recipe, fresh_address, is_leader};
 
 fn start_leader(recipe: &Recipe) -> MasterProcess {
     let master = recipe.start();
@@ -103,6 +103,21 @@ fn objects_outlive_an_outage_of_etcd_itself() {
     etcd.restart();
     objects.assert_present(&store);
     objects.changed().put_with(&store, &replacing()).assert_present(&store);
+}
+
+#[test]
+fn an_endpoint_of_etcd_that_is_down_or_falls_silent_is_passed_over() {
+    let Some(etcd) = Etcd::start() else { return };
+    let proxy = Proxy::to(&etcd.endpoint);
+    let endpoints = vec![fresh_address(), proxy.address.clone(), etcd.endpoint.clone()];
+    let (cluster, mut options) = (format!("etcd://{}", endpoints.join(",")), Recipe::in_memory().options());
+    options.state = State::Etcd { endpoints, cluster: "default".into() };
+    let _master = Master::start(options).unwrap();
+    let (store, _mounts) = hold(&cluster, "first", &[MIB]);
+    let objects = Objects::new("k", 5, 5000).put(&store);
+    proxy.hold_everything();
+    let (latecomer, _mounts) = hold(&cluster, "second", &[MIB]);
+    objects.assert_present(&latecomer);
 }
 
 #[test]

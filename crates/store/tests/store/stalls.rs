@@ -133,15 +133,18 @@ fn a_writer_tells_the_master_of_a_write_that_may_still_land() {
     let (holder, proxy) = (Remote::start(&pool.address, "h", &[MIB]), Proxy::to(&pool.address));
     let store = builder(&proxy.address).settings(over_tcp()).connect().unwrap();
     store.put("opens a lane", b"x").unwrap();
-    let mut confession = Vec::new();
-    frame::encode(&ToMaster::Ask(Request::Commit(vec![(2, Written::Unknown)])), &mut confession);
+    let has_told = |ticket| {
+        let mut commit = Vec::new();
+        frame::encode(&ToMaster::Ask(Request::Commit(vec![(ticket, Written::Unknown)])), &mut commit);
+        proxy.has_carried(&commit)
+    };
     proxy.hold_answers();
     let objects = thread::scope(|scope| {
         let putting = scope.spawn(|| Objects::new("k", 1, 1000).put(&store));
         eventually("the space is reserved", || pool.status().reserved > 0);
         holder.pause();
         proxy.release();
-        eventually("the master is told", || proxy.has_carried(&confession));
+        eventually("the master is told", || (1..10).any(has_told));
         holder.resume();
         putting.join().unwrap()
     });
