@@ -72,6 +72,7 @@ impl From<Failure> for Broken {
     }
 }
 
+#[expect(clippy::large_enum_variant, reason = "a lane is on the heap already, and a box would slow every frame")]
 enum Role {
     Dialling(Dialling),
     Outbound(Outbound),
