@@ -35,7 +35,7 @@ def installed(tmp_path_factory):
     return lambda *command: run(*command, cwd=folder, env=environment)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/gpu-and-files.md"])
 def test_the_examples_run(installed, page):
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
     assert any("assert" in block for block in blocks)
