@@ -152,16 +152,20 @@ int cuMemHostAlloc(char **host, size_t len, unsigned flags) {
 }
 
 int cuPointerGetAttributes(unsigned count, const int *asked, void **answers, const char *address) {
-    enum { MEMORY_TYPE = 2, DEVICE_ORDINAL = 9, RANGE_START = 11, RANGE_SIZE = 12, ON_DEVICE = 2 };
+    enum { MEMORY_TYPE = 2, DEVICE_ORDINAL = 9, ON_DEVICE = 2 };
     REQUIRE(initialised);
     Allocation it = describe(address);
     for (unsigned at = 0; at < count; at++)
         if (asked[at] == MEMORY_TYPE) *(unsigned *)answers[at] = it.len ? ON_DEVICE : 0;
         else if (asked[at] == DEVICE_ORDINAL) *(int *)answers[at] = it.gpu;
-        else if (asked[at] == RANGE_START) *(char **)answers[at] = it.device;
-        else if (asked[at] == RANGE_SIZE) *(size_t *)answers[at] = it.len;
         else return INVALID_VALUE;
     return SUCCESS;
+}
+
+int cuMemGetAddressRange_v2(char **base, size_t *len, const char *address) {
+    REQUIRE(depth > 0);
+    Allocation it = describe(address);
+    return *base = it.device, *len = it.len, it.len ? SUCCESS : INVALID_VALUE;
 }
 
 int cuStreamCreate(Stream **stream, unsigned flags) {

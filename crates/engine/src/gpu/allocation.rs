@@ -2,8 +2,9 @@
 
 use std::ffi::c_void;
 use std::io;
+use std::ops::Range;
 
-use cudarc::driver::sys::{self, CUmemorytype, CUpointer_attribute as Attribute};
+use cudarc::driver::sys::{self, CUmemorytype, CUpointer_attribute as Attribute, CUresult};
 
 use super::{Driver, Gpu, check};
 
@@ -34,35 +35,28 @@ impl Drop for Allocation {
     }
 }
 
-/// The allocation that holds an address.
-pub(super) struct Extent {
-    pub gpu: u32,
-    pub base: usize,
-    pub end: usize,
+/// The mapped allocation that holds an address. A context must be current.
+pub(super) fn extent_around(address: usize) -> Option<Range<usize>> {
+    let (mut base, mut len) = (0, 0);
+    // SAFETY: it writes two local variables. Any address may be asked about.
+    let result = unsafe { sys::cuMemGetAddressRange_v2(&mut base, &mut len, address as _) };
+    Some(base as usize..base as usize + len)
+        .filter(|extent| result == CUresult::CUDA_SUCCESS && extent.contains(&address))
 }
 
-impl Extent {
-    /// `None` for an address that is not mapped GPU memory. The driver must be initialised.
-    pub fn around(address: usize) -> Option<Self> {
-        let mut asked = [
-            Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-            Attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-            Attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
-            Attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE,
-        ];
-        let (mut kind, mut gpu, mut base, mut len) = (0u32, 0u32, 0usize, 0usize);
-        let mut answers: [*mut c_void; 4] =
-            [(&raw mut kind).cast(), (&raw mut gpu).cast(), (&raw mut base).cast(), (&raw mut len).cast()];
-        // SAFETY: each answer has the size of its attribute. Any address may be asked about.
-        let result = unsafe { sys::cuPointerGetAttributes(4, asked.as_mut_ptr(), answers.as_mut_ptr(), address as _) };
-        let on_gpu = result == sys::CUresult::CUDA_SUCCESS && kind == CUmemorytype::CU_MEMORYTYPE_DEVICE as u32;
-        (on_gpu && address.wrapping_sub(base) < len).then(|| Self { gpu, base, end: base + len })
-    }
+/// The GPU that holds an address. The driver must be initialised.
+fn holder_of(address: usize) -> Option<u32> {
+    let mut asked = [Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE, Attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL];
+    let (mut kind, mut gpu) = (0u32, 0u32);
+    let mut answers: [*mut c_void; 2] = [(&raw mut kind).cast(), (&raw mut gpu).cast()];
+    // SAFETY: each answer has the size of its attribute. Any address may be asked about.
+    let result = unsafe { sys::cuPointerGetAttributes(2, asked.as_mut_ptr(), answers.as_mut_ptr(), address as _) };
+    (result == CUresult::CUDA_SUCCESS && kind == CUmemorytype::CU_MEMORYTYPE_DEVICE as u32).then_some(gpu)
 }
 
-/// The GPU that holds an address, if the application has loaded CUDA and there is one.
+/// The same, if the application has loaded CUDA at all.
 pub(crate) fn find(address: usize) -> Option<u32> {
-    (Driver::is_loaded() && Driver::get().is_ok()).then(|| Extent::around(address)).flatten().map(|extent| extent.gpu)
+    (Driver::is_loaded() && Driver::get().is_ok()).then(|| holder_of(address)).flatten()
 }
 
 impl Gpu {
@@ -70,16 +64,15 @@ impl Gpu {
     pub fn check_holds(&self, base: usize, len: usize) -> io::Result<()> {
         let _current = self.enter()?;
         let end = base.checked_add(len).ok_or_else(|| io::Error::other("the range overflows"))?;
-        let ours = |address: usize| match Extent::around(address) {
-            Some(extent) if extent.gpu == self.index => Ok(extent.end),
-            Some(extent) => Err(io::Error::other(format!("{address:#x} is on GPU {}", extent.gpu))),
-            None => Err(io::Error::other(format!("{address:#x} is not GPU memory"))),
-        };
+        // Piece by piece, since a reserved range may be mapped only in parts.
         let mut checked = base;
         while checked < end {
-            checked = ours(checked)?;
+            checked = match holder_of(checked).zip(extent_around(checked)) {
+                Some((gpu, extent)) if gpu == self.index => extent.end,
+                Some((gpu, _)) => return Err(io::Error::other(format!("{checked:#x} is on GPU {gpu}"))),
+                None => return Err(io::Error::other(format!("{checked:#x} is not GPU memory"))),
+            };
         }
-        // A reserved range that is mapped piece by piece counts as one allocation, however much of it is mapped.
-        if len > 0 { ours(end - 1).map(drop) } else { Ok(()) }
+        Ok(())
     }
 }

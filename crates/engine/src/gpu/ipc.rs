@@ -4,7 +4,7 @@ use std::io;
 
 use cudarc::driver::sys::{self, CUipcMemHandle};
 
-use super::allocation::Extent;
+use super::allocation::extent_around;
 use super::{Gpu, check};
 
 const HANDLE: usize = size_of::<CUipcMemHandle>();
@@ -19,13 +19,13 @@ impl Export {
     /// `None` unless the range lies in one allocation of `cuMemAlloc`'s.
     pub fn new(gpu: &Gpu, base: usize, len: usize) -> Option<Self> {
         let _current = gpu.enter().ok()?;
-        let extent = Extent::around(base).filter(|extent| len <= extent.end - base)?;
+        let extent = extent_around(base).filter(|extent| len <= extent.end - base)?;
         let mut handle = CUipcMemHandle { reserved: [0; HANDLE] };
         // SAFETY: it writes one local variable.
-        check("cuIpcGetMemHandle", unsafe { sys::cuIpcGetMemHandle(&mut handle, extent.base as _) }).ok()?;
+        check("cuIpcGetMemHandle", unsafe { sys::cuIpcGetMemHandle(&mut handle, extent.start as _) }).ok()?;
         let mut bytes = [0; Self::SIZE];
         bytes[..HANDLE].copy_from_slice(&handle.reserved.map(|byte| byte.to_ne_bytes()[0]));
-        bytes[HANDLE..].copy_from_slice(&(base - extent.base).to_ne_bytes());
+        bytes[HANDLE..].copy_from_slice(&(base - extent.start).to_ne_bytes());
         Some(Self(bytes))
     }
 }
@@ -48,7 +48,7 @@ impl Import {
         // SAFETY: the driver checks the handle, and writes one local variable.
         check("cuIpcOpenMemHandle", unsafe { sys::cuIpcOpenMemHandle_v2(&mut base, handle, flags) })?;
         let base = base as usize;
-        Ok(Self { gpu, base, offset, len: Extent::around(base).map_or(0, |extent| extent.end - base) })
+        Ok(Self { gpu, base, offset, len: extent_around(base).map_or(0, |extent| extent.end - base) })
     }
 
     /// The address of a range of the peer's region, if it lies in what is mapped.
