@@ -47,6 +47,7 @@ pub struct Batch {
     notification: Option<Arc<[u8]>>,
     pub(crate) timeout: Option<Duration>,
     ordered: bool,
+    unhurried: bool,
 }
 
 /// Whose regions a batch names.
@@ -100,6 +101,7 @@ impl Batch {
             notification: None,
             timeout: None,
             ordered: false,
+            unhurried: false,
         }
     }
 
@@ -191,6 +193,12 @@ impl Batch {
         self.ordered = ordered;
     }
 
+    /// Says that nobody will wait for a lone notification to end. It is delivered as soon as ever, but the peer may
+    /// acknowledge it a few milliseconds late, with others. A later notification or atomic brings that forward.
+    pub fn set_unhurried(&mut self, unhurried: bool) {
+        self.unhurried = unhurried;
+    }
+
     /// How many ranges it has, after merging.
     pub fn ranges(&self) -> usize {
         self.ranges.count()
@@ -213,6 +221,7 @@ impl Batch {
             work: if self.writes { Work::Write(ranges) } else { Work::Read(ranges) },
             signal: self.signal,
             notification: self.notification.clone(),
+            unhurried: self.unhurried,
             order: if self.ordered { Order::After } else { Order::Any },
             places: self.ends.places,
             ..Job::default()

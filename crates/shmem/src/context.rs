@@ -74,7 +74,12 @@ impl Target {
             _ => is_urgent && self.urgent_sends < URGENT_SENDS,
         };
         if is_due {
-            self.queue.send(job);
+            // A program that made a quiet after its last send will probably make one after this.
+            if self.sent_at.is_some() {
+                self.queue.send_unhurried(job)
+            } else {
+                self.queue.send(job)
+            }
             (self.sent_at, self.urgent_sends) = (Some(Instant::now()), self.urgent_sends.saturating_add(1));
         } else if !job.has_unsent.load(Relaxed) {
             job.has_unsent.store(true, SeqCst);
@@ -256,7 +261,7 @@ impl Context {
         let mut state = lock(&self.state);
         let State { by_pe, active, .. } = &mut *state;
         for pe in active.iter().filter(|pe| chosen(**pe)) {
-            by_pe[*pe].iter_mut().for_each(|target| target.queue.send(job));
+            by_pe[*pe].iter_mut().for_each(|target| target.queue.hurry(job));
         }
         for pe in active.extract_if(.., |pe| chosen(*pe)) {
             let Some(target) = &mut by_pe[pe] else { continue };

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
 
@@ -106,8 +106,8 @@ impl Header {
 /// What a sender knows of its ring.
 #[derive(Default)]
 pub struct Sent {
-    count: u32,
-    known_taken: u32,
+    count: AtomicU32,
+    known_taken: AtomicU32,
 }
 
 impl Slot {
@@ -117,25 +117,23 @@ impl Slot {
 }
 
 impl Ring {
-    /// Returns whether there was room.
+    /// Adds a letter, calling `pause` until there is room for it. Several threads may do so at once.
     #[inline]
-    pub fn push(&self, sent: &mut Sent, tag: u64, body: Span) -> bool {
-        let is_full = |sent: &Sent| sent.count.wrapping_sub(sent.known_taken) as usize == SLOTS;
-        if is_full(sent) {
-            sent.known_taken = self.taken.load(Acquire);
-            if is_full(sent) {
-                return false;
-            }
+    pub fn push(&self, sent: &Sent, tag: u64, body: Span, mut pause: impl FnMut()) {
+        let before = sent.count.fetch_add(1, Relaxed);
+        let is_free = |taken: u32| (before.wrapping_sub(taken) as usize) < SLOTS;
+        let mut taken = sent.known_taken.load(Acquire);
+        while !is_free(taken) {
+            taken = self.taken.load(Acquire);
+            if is_free(taken) { sent.known_taken.store(taken, Release) } else { pause() }
         }
-        let slot = &self.slots[sent.count as usize % SLOTS];
-        sent.count = sent.count.wrapping_add(1);
+        let slot = &self.slots[before as usize % SLOTS];
         if body.len() > 0 {
             slot.body(body.len()).copy_from(body);
         }
         slot.len.store(body.len() as u32, Release);
         slot.tag.store(tag, Release);
-        slot.number.store(sent.count, Release);
-        true
+        slot.number.store(before.wrapping_add(1), Release);
     }
 
     /// The letter after the first `taken`, if it has come. It stays until it is [released](Ring::release).

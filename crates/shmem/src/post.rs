@@ -28,7 +28,7 @@ pub struct Correspondent {
 struct Neighbour {
     control: Control,
     rank_on_host: usize,
-    sent: Mutex<Sent>,
+    sent: Sent,
 }
 
 #[derive(Default)]
@@ -48,7 +48,7 @@ impl Inbox {
 
 impl Correspondent {
     pub fn near(control: Control, rank_on_host: usize) -> Self {
-        Self { near: Some(Neighbour { control, rank_on_host, sent: Mutex::default() }), ..Self::default() }
+        Self { near: Some(Neighbour { control, rank_on_host, sent: Sent::default() }), ..Self::default() }
     }
 
     pub fn control(&self) -> Option<&Control> {
@@ -70,13 +70,12 @@ impl Job {
     #[inline]
     pub fn send_letter(&self, call: Site, to: usize, tag: u64, body: Span) {
         let Some(neighbour) = &self.post[to].near else { return self.own.send_letter(self, call, to, tag, body) };
-        let (ring, mut sent) = (neighbour.control.ring(self.rank_on_host), lock(&neighbour.sent));
         let mut patience = Patience::default();
-        while !ring.push(&mut sent, tag, body) {
+        neighbour.control.ring(self.rank_on_host).push(&neighbour.sent, tag, body, || {
             // The receiver may itself be waiting for room in one of our rings.
             self.empty_rings();
             patience.pause(self);
-        }
+        });
     }
 
     fn empty_rings(&self) {

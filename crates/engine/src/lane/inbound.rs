@@ -1,15 +1,21 @@
 //! The target's end of a lane: it checks each request, applies it and answers, in order.
 
-use polyrail_proto::LaneId;
+use std::time::Duration;
+
 use polyrail_proto::handshake::Guest;
 use polyrail_proto::target::Receipts;
 use polyrail_proto::wire::{Header, Reply, ReplyFrame, RequestFrame, Rights, Status, WireError, flag, kind};
+use polyrail_proto::{LaneId, Time};
 
 use super::pulls::Pulls;
 use super::stream::{Sender, Stream, pull};
 use super::{BUDGET, Broken, Payload};
 use crate::rail::{Carriage, Channel};
 use crate::shared::Shared;
+
+/// Unhurried replies share a send until there are this many, or the first is this old.
+const MOST_DEFERRED: u8 = 32;
+const DEFERRED_FOR: Duration = Duration::from_millis(1);
 
 /// The request whose payload is under way.
 #[derive(Clone, Copy)]
@@ -31,6 +37,9 @@ pub(super) struct Inbound {
     /// The next request has come, and waits for pulls to end.
     held_back: bool,
     last_succeeded: bool,
+    /// How many unhurried replies are unsent, or `MOST_DEFERRED` if anything else is.
+    deferred: u8,
+    deferred_until: Time,
     /// It has queued a notification, whose waiters are to be woken.
     pub notified: bool,
 }
@@ -40,20 +49,55 @@ impl Inbound {
         let (receipts, payload, pulls, stage) =
             (Receipts::default(), Payload::default(), Pulls::default(), Stage::Between);
         let (held_back, last_succeeded, notified) = (false, false, false);
-        Self { guest, lane, receipts, revision, stage, payload, pulls, held_back, last_succeeded, notified }
+        Self {
+            guest,
+            lane,
+            receipts,
+            revision,
+            stage,
+            payload,
+            pulls,
+            held_back,
+            last_succeeded,
+            deferred: 0,
+            deferred_until: Time::ZERO,
+            notified,
+        }
+    }
+
+    fn may_defer(&mut self, now: Time, tx: &Sender) -> bool {
+        if self.deferred == 0 {
+            self.deferred_until = if tx.bytes.is_empty() { now + DEFERRED_FOR } else { now };
+        }
+        self.deferred < MOST_DEFERRED && now < self.deferred_until
+    }
+
+    /// Sends the replies that it has held back. A failure shows again in the next turn.
+    pub fn hurry(&mut self, stream: &mut Stream) {
+        if std::mem::take(&mut self.deferred) > 0 {
+            _ = stream.flush();
+        }
     }
 
     /// Serves until the channel has nothing more, or no room. Returns whether it stopped early.
-    pub fn serve(&mut self, shared: &Shared, stream: &mut Stream) -> Result<bool, Broken> {
-        let stop_at = stream.moved() + BUDGET;
+    /// It holds replies back only for a thread that `stays`, and that will [hurry](Inbound::hurry) them when it leaves.
+    pub fn serve(&mut self, shared: &Shared, stream: &mut Stream, stays: bool) -> Result<bool, Broken> {
+        let (stop_at, deferred_before) = (stream.moved() + BUDGET, self.deferred);
         while self.continue_payload(stream)? && stream.tx.has_room(&mut *stream.channel)? {
             if self.revision != shared.roster.revision() {
                 let card = shared.roster.card();
                 ReplyFrame::encode_card(&card.encode(), &mut stream.tx.bytes);
-                self.revision = card.revision;
+                (self.revision, self.deferred) = (card.revision, MOST_DEFERRED);
             }
             let early = stream.moved() >= stop_at;
             let Some((header, body)) = stream.rx.frame()?.filter(|_| !early) else {
+                if stays && (1..MOST_DEFERRED).contains(&self.deferred) && !early && !stream.tx.blocked {
+                    if self.deferred == deferred_before && stream.fill()? {
+                        continue;
+                    }
+                    return Ok(false);
+                }
+                self.deferred = 0;
                 // Replies go out before the next look at the channel, since the initiator may be waiting for them.
                 if !stream.flush()? || early || !stream.fill()? {
                     return Ok(early && !stream.tx.blocked);
@@ -67,6 +111,12 @@ impl Inbound {
                 return Ok(stream.flush().map(|_| false)?);
             }
             let request = RequestFrame::decode(&header, body)?;
+            let is_unhurried = header.has(flag::UNHURRIED) && matches!(request, RequestFrame::Notify(_));
+            self.deferred = if is_unhurried && self.may_defer(shared.now(), &stream.tx) {
+                self.deferred + 1
+            } else {
+                MOST_DEFERRED
+            };
             let Some(pulled) = self.begin(shared, &header, request, &mut *stream.channel, &mut stream.tx)? else {
                 return Ok(stream.flush()?);
             };

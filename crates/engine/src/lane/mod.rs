@@ -196,7 +196,7 @@ impl Lane {
                 *more = unsent | if reach == Reach::All { outbound.receive(shared, link, *id, stream)? } else { *more };
             }
             (Role::Inbound(inbound), _) => {
-                let served = inbound.serve(shared, stream);
+                let served = inbound.serve(shared, stream, self.custody.holder() != Holder::Poller);
                 if std::mem::take(&mut inbound.notified) {
                     self.notified.store(true, SeqCst);
                 }
@@ -220,6 +220,7 @@ impl Lane {
     /// Hands the lane to the poller, if `from` still has it.
     pub fn sleep(&self, shared: &Shared, from: Holder) {
         if let Some(running) = lock(&self.running).as_mut() {
+            running.hurry();
             self.custody.arm(&shared.poller, from, running.prepare_to_sleep());
             shared.tidy_soon();
         }
@@ -270,6 +271,9 @@ impl Lane {
     }
 
     fn shut(&self, shared: &Shared, slot: &mut Option<Running>, failure: Failure) {
+        if let Some(running) = slot.as_mut() {
+            running.hurry();
+        }
         let Some(Running { mut stream, role, .. }) = slot.take() else { return };
         // A target's last replies are worth delivering. An initiator's last requests are better lost.
         if self.dialled.is_some() || self.condemned.load(Relaxed) {
@@ -294,6 +298,12 @@ fn fenced() -> Failure {
 }
 
 impl Running {
+    fn hurry(&mut self) {
+        if let Role::Inbound(inbound) = &mut self.role {
+            inbound.hurry(&mut self.stream);
+        }
+    }
+
     /// What to watch its socket for. One with work in hand asks for room to write, which is there at once.
     fn prepare_to_sleep(&mut self) -> Interest {
         let blocked = self.stream.tx.blocked;

@@ -17,6 +17,8 @@ use crate::sync::{SPIN, try_lock};
 
 /// Each costs a system call in every poll.
 const MOST_LANES: usize = 16;
+/// Lanes that we dialled bring only replies, and whoever waits for one of those drives its lane.
+const TURNS_BETWEEN_REPLIES: u64 = 16;
 /// How often the timer looks for the caller, and how long a lane may be idle before it is given back.
 const CHECK: Duration = Duration::from_millis(1);
 
@@ -25,8 +27,14 @@ pub(crate) struct Attendant {
     /// Each with the time of its last progress.
     lanes: Mutex<Vec<(Arc<Lane>, Time)>>,
     has_lanes: AtomicBool,
+    turns: AtomicU64,
     /// Until when a caller counts as present, in nanoseconds.
     present_until: AtomicU64,
+}
+
+/// An engine with one worker has one core, most likely, and handing bulk over would only add switches.
+fn is_for_workers(shared: &Shared, lane: &Lane, now: Time) -> bool {
+    shared.streams > 1 && lane.carries_bulk(now)
 }
 
 impl Attendant {
@@ -42,13 +50,15 @@ impl Attendant {
     pub fn attend(&self, shared: &Shared, now: Time) -> bool {
         self.present_until.store(nanos(now + SPIN), Relaxed);
         let Some(mut lanes) = self.has_lanes().then(|| try_lock(&self.lanes)).flatten() else { return false };
-        let mut any = false;
+        let (mut any, turn) = (false, self.turns.load(Relaxed));
+        self.turns.store(turn.wrapping_add(1), Relaxed);
         lanes.retain_mut(|(lane, progressed_at)| {
             // What has come may be what the caller waits for, so the other lanes have their turn next time.
-            if !any && lane.custody.holder() == Holder::Caller && lane.run(shared) {
+            let is_due = !any && (lane.dialled.is_none() || turn.is_multiple_of(TURNS_BETWEEN_REPLIES));
+            if is_due && lane.custody.holder() == Holder::Caller && lane.run(shared) {
                 (any, *progressed_at) = (true, now);
             }
-            if now >= *progressed_at + CHECK || lane.carries_bulk(now) {
+            if now >= *progressed_at + CHECK || is_for_workers(shared, lane, now) {
                 lane.sleep(shared, Holder::Caller);
             }
             lane.custody.holder() == Holder::Caller
@@ -63,7 +73,7 @@ impl Attendant {
     /// Takes a worker's lane, if a caller is polling and the lane's traffic is small.
     pub fn offer(&self, shared: &Shared, lane: &Arc<Lane>, now: Time) {
         if self.is_present(now)
-            && !lane.carries_bulk(now)
+            && !is_for_workers(shared, lane, now)
             && let Some(mut lanes) = try_lock(&self.lanes).filter(|lanes| lanes.len() < MOST_LANES)
         {
             lanes.retain(|(held, _)| held.key != lane.key);

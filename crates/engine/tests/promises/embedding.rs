@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Mutex};
 use std::thread;
 
-use polyrail::{Allocator, Atomic, Engine, ErrorKind, Peer, Rights, SharedMemory, Transport};
+use polyrail::{Allocator, Atomic, Batch, Engine, ErrorKind, Peer, Rights, SharedMemory, Transport};
 use polyrail_lab::{alone, eventually};
 
 use crate::support::*;
@@ -96,5 +96,23 @@ fn a_caller_that_polls_serves_peers_and_one_that_leaves_strands_none() {
             done(Ok(transfer));
             assert_ne!(*server.lock().unwrap(), Some(thread::current().id()));
         }
+    });
+}
+
+#[test]
+fn unhurried_notifications_all_end_whoever_serves_them_and_however_few_there_are() {
+    alone(|| {
+        let (peer, _near, far) = engines();
+        let mut batch = Batch::write();
+        batch.set_unhurried(true);
+        let mut send_some = |round: u64| {
+            let mut send =
+                |index: u64| batch.set_notification(Some(&index.to_le_bytes())).and_then(|()| peer.submit(&batch));
+            let sent: Vec<_> = (0..round % 20).map(&mut send).collect();
+            sent.into_iter().for_each(done);
+            (0..round % 20).for_each(|index| assert_eq!(next_notification(&far).message, index.to_le_bytes()));
+        };
+        (0..20).for_each(&mut send_some);
+        repeat_during(|_| _ = far.serve(), || (0..40).for_each(send_some));
     });
 }

@@ -46,6 +46,8 @@ pub struct Job {
     pub signal: Option<AtomicOp>,
     pub notification: Option<Arc<[u8]>>,
     pub order: Order,
+    /// The reply to its notification is in no hurry.
+    pub unhurried: bool,
     pub deadline: Time,
     /// Where its local and its remote memory are.
     pub places: [Place; 2],
@@ -89,6 +91,8 @@ pub struct Request {
     pub settled: u64,
     /// The target is to skip it unless the request before it succeeded.
     pub chained: bool,
+    /// The target may hold its reply back briefly, to send it with others.
+    pub unhurried: bool,
     /// What it asks for.
     pub op: Op,
 }

@@ -35,6 +35,7 @@ pub(super) struct Flight {
     pub transfer: Option<(TransferId, Class)>,
     pub op: Op,
     pub chained: bool,
+    pub unhurried: bool,
     pub sent_at: Time,
 }
 
@@ -111,7 +112,7 @@ impl Lane {
             self.in_flight[class as usize] += op.bytes();
             self.pace.sent(now, op.bytes());
         }
-        self.flights.push_back(Flight { id: self.next_id, transfer, op, chained, sent_at: now });
+        self.flights.push_back(Flight { id: self.next_id, transfer, op, chained, unhurried: false, sent_at: now });
         self.next_id += 1;
         self.taken + 1 == self.next_id
     }
@@ -123,6 +124,7 @@ impl Lane {
             id: flight.id,
             settled,
             chained: flight.chained,
+            unhurried: flight.unhurried,
             op: flight.op.clone(),
         }));
         self.taken = self.next_id;

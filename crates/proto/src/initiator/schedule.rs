@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::lane::{Class, Lane};
 use super::transfer::{SMALL, Transfer};
-use super::{Action, Initiator, Order, TransferId};
+use super::{Action, Initiator, Op, Order, TransferId};
 use crate::{LaneId, Time};
 
 /// This much bulk at once counts as load, and opens more lanes.
@@ -138,6 +138,9 @@ impl<T> Initiator<T> {
         let chain = transfer.can_chain(&op);
         if lane.push(now, Some((id, class)), op, false) {
             self.actions.push_back(Action::Send(lane.id));
+        }
+        if let Some(flight) = lane.flights.back_mut().filter(|_| transfer.unhurried) {
+            flight.unhurried = matches!(flight.op, Op::Notify(_));
         }
         while chain && let Some(step) = transfer.next_step() {
             lane.push(now, Some((id, class)), step, true);

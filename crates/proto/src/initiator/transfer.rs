@@ -18,6 +18,7 @@ pub(super) struct Transfer<T> {
     /// `Any` once nothing before it holds it back.
     pub order: Order,
     pub is_flush: bool,
+    pub unhurried: bool,
     /// The queue that it stands in.
     pub queued: Option<Class>,
     pub deadline: Time,
@@ -62,6 +63,7 @@ impl<T> Transfer<T> {
             token,
             order: job.order,
             is_flush: job.order == Order::Flush,
+            unhurried: job.unhurried,
             queued: None,
             deadline: job.deadline,
             bytes: uncut.as_ref().map_or(0, Slice::bytes),

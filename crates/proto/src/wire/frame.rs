@@ -38,6 +38,8 @@ pub mod flag {
     pub const UNCONFIRMED: u8 = 4;
     /// See [`Reply::touched`](super::Reply::touched).
     pub const TOUCHED: u8 = 8;
+    /// Nobody waits for the reply to this request, so it may go with later ones.
+    pub const UNHURRIED: u8 = 128;
 }
 
 /// Starts every frame.
@@ -238,7 +240,7 @@ pub enum RequestFrame<'a> {
 impl<'a> RequestFrame<'a> {
     /// Appends `request`'s header and body. A write's payload must follow, unless `loans` stand for it.
     pub fn encode(request: &Request, loans: &[Loan], out: &mut Vec<u8>) {
-        let flags = if request.chained { flag::CHAINED } else { 0 };
+        let flags = (u8::from(request.chained) * flag::CHAINED) | (u8::from(request.unhurried) * flag::UNHURRIED);
         let header = |kind| Header { flags, value: request.settled.into(), ..Header::new(kind, request.id) };
         match &request.op {
             Op::Write(slice) => header(kind::WRITE).carrying(slice.bytes(), loans).write(out, |out| {

@@ -82,7 +82,7 @@ fn loans(count: usize) -> Vec<Loan> {
 
 fn encode(op: Op) -> Vec<u8> {
     let mut bytes = Vec::new();
-    RequestFrame::encode(&Request { id: 1, settled: 0, chained: false, op }, &[], &mut bytes);
+    RequestFrame::encode(&Request { id: 1, settled: 0, chained: false, unhurried: false, op }, &[], &mut bytes);
     bytes
 }
 
@@ -106,7 +106,7 @@ proptest! {
     #![proptest_config(seeded(1000))]
 
     #[test]
-    fn requests(op in op(), id: u64, settled: u64, chained: bool, lent: bool, noise in noise()) {
+    fn requests(op in op(), id: u64, settled: u64, chained: bool, unhurried: bool, lent: bool, noise in noise()) {
         let (table, payload) = match &op {
             Op::Write(slice) => (extents(slice), if lent { 0 } else { slice.bytes() }),
             Op::Read(slice) => (extents(slice), 0),
@@ -126,10 +126,11 @@ proptest! {
             Op::Fence(lane) => RequestFrame::Fence(*lane),
         };
         let mut out = b"earlier".to_vec();
-        RequestFrame::encode(&Request { id, settled, chained, op: op.clone() }, &loans, &mut out);
+        RequestFrame::encode(&Request { id, settled, chained, unhurried, op: op.clone() }, &loans, &mut out);
         let bytes = out.strip_prefix(b"earlier").unwrap();
         let (mut header, body) = split(bytes);
         prop_assert_eq!((header.id.get(), header.value.get(), header.has(flag::CHAINED)), (id, settled, chained));
+        prop_assert_eq!(header.has(flag::UNHURRIED), unhurried);
         prop_assert_eq!(u64::from(header.payload.get()), payload);
         prop_assert_eq!(&RequestFrame::decode(&header, body).unwrap(), &expected);
         noise.assail(bytes, checks::request);
@@ -209,7 +210,7 @@ fn frames_keep_to_their_limits() {
 fn the_layout_is_fixed() {
     let mut bytes = Vec::new();
     let op = Op::Write(slice([(3, 4, 5)]));
-    RequestFrame::encode(&Request { id: 7, settled: 6, chained: true, op }, &[], &mut bytes);
+    RequestFrame::encode(&Request { id: 7, settled: 6, chained: true, unhurried: false, op }, &[], &mut bytes);
     let header = [[1, 2, 0, 0, 20, 0, 0, 0], [5, 0, 0, 0, 0, 0, 0, 0], 7u64.to_le_bytes(), 6u64.to_le_bytes()];
     let extent = [&3u64.to_le_bytes()[..], &4u64.to_le_bytes(), &5u32.to_le_bytes()].concat();
     assert_eq!(bytes, [header.as_flattened(), &extent].concat());

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use super::contexts::Ctx;
-use super::rma::near;
+use super::rma::near_long;
 use crate::atomic::{Kind, Operation};
 use crate::call::Site;
 use crate::context::Haste;
@@ -17,7 +17,8 @@ fn operation(call: Site, value: u64, expected: u64) -> Operation {
 
 #[inline(always)]
 fn near_word(call: Site, ctx: Ctx, word: Address, pe: c_int) -> Option<(&'static Job, Span)> {
-    near(call, ctx, word, 1, pe).filter(|_| word.0 & (call.size - 1) == 0)
+    let (job, pe) = ctx.aim_quickly(pe)?;
+    Some((job, if call.size == 8 { job.space.near_word::<8>(word, pe) } else { job.space.near_word::<4>(word, pe) }?))
 }
 
 fn locate(job: &Job, call: Site, word: Address) -> Place {
@@ -26,6 +27,14 @@ fn locate(job: &Job, call: Site, word: Address) -> Place {
 
 #[unsafe(no_mangle)]
 extern "C" fn polyrail_fetch(call: Site, ctx: Ctx, word: Address, value: u64, expected: u64, pe: c_int) -> u64 {
+    match near_long(call, ctx, word, 1, pe).filter(|_| call.op == Kind::Add as u8 && value != 0) {
+        Some(word) => Operation::new(Kind::Add, value).apply(word),
+        None => fetch(call, ctx, word, value, expected, pe),
+    }
+}
+
+#[inline(never)]
+extern "C" fn fetch(call: Site, ctx: Ctx, word: Address, value: u64, expected: u64, pe: c_int) -> u64 {
     let operation = operation(call, value, expected);
     let (job, earlier) = match near_word(call, ctx, word, pe) {
         Some((job, word)) => (job, operation.apply(word)),

@@ -16,7 +16,7 @@ use crate::{lock, team};
 pub struct Ctx(usize);
 
 const INVALID: Ctx = Ctx(0);
-const DEFAULT: Ctx = Ctx(1);
+pub const DEFAULT: Ctx = Ctx(1);
 
 impl Ctx {
     #[inline(always)]

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use super::contexts::Ctx;
+use super::contexts::{Ctx, DEFAULT};
 use crate::atomic::{Kind, Operation};
 use crate::call::Site;
 use crate::job::Job;
@@ -13,9 +13,18 @@ const SIGNAL_ADD: c_int = 2;
 
 /// A near PE's copy of an object in the heap. This is all that the commonest operations need.
 #[inline(always)]
-pub fn near(call: Site, ctx: Ctx, object: Address, count: usize, pe: c_int) -> Option<(&'static Job, Span)> {
+fn near(call: Site, ctx: Ctx, object: Address, count: usize, pe: c_int) -> Option<Span> {
     let (job, pe) = ctx.aim_quickly(pe)?;
-    Some((job, job.space.near_heap(object.span(count.checked_mul(call.size)?), pe)?))
+    job.space.near_heap(object.span(count.checked_mul(call.size)?), pe)
+}
+
+/// The same for one word of eight bytes on the default context, in a dozen instructions.
+#[inline(always)]
+pub fn near_long(call: Site, ctx: Ctx, word: Address, count: usize, pe: c_int) -> Option<Span> {
+    if ctx != DEFAULT || count != 1 || call.size != 8 {
+        return None;
+    }
+    Job::current()?.space.near_word::<8>(word, pe as usize)
 }
 
 /// The program's own buffer.
@@ -28,14 +37,17 @@ fn buffer(call: Site, address: Address, len: usize) -> Span {
 
 #[unsafe(no_mangle)]
 extern "C" fn polyrail_put(call: Site, ctx: Ctx, dest: Address, source: Address, count: usize, pe: c_int) {
-    match near(call, ctx, dest, count, pe).filter(|_| source != Address::NULL) {
-        Some((_, dest)) => dest.copy_from(source.span(dest.len())),
+    match near_long(call, ctx, dest, count, pe).filter(|_| source != Address::NULL) {
+        Some(dest) => dest.copy_from(source.span(8)),
         None => put(call, ctx, dest, source, count, pe),
     }
 }
 
 #[inline(never)]
 extern "C" fn put(call: Site, ctx: Ctx, dest: Address, source: Address, count: usize, pe: c_int) {
+    if let Some(dest) = near(call, ctx, dest, count, pe).filter(|_| source != Address::NULL) {
+        return dest.copy_from(source.span(dest.len()));
+    }
     let ((job, context, pe), len) = (ctx.aim(call, pe), call.bytes(count));
     if len > 0 {
         context.put(job, call, pe, job.space.locate(call, dest.span(len), true), buffer(call, source, len));
@@ -44,14 +56,17 @@ extern "C" fn put(call: Site, ctx: Ctx, dest: Address, source: Address, count: u
 
 #[unsafe(no_mangle)]
 extern "C" fn polyrail_get(call: Site, ctx: Ctx, dest: Address, source: Address, count: usize, pe: c_int) {
-    match near(call, ctx, source, count, pe).filter(|_| dest != Address::NULL) {
-        Some((_, source)) => dest.span(source.len()).copy_from(source),
+    match near_long(call, ctx, source, count, pe).filter(|_| dest != Address::NULL && dest.0.is_multiple_of(8)) {
+        Some(source) => dest.span(8).copy_from(source),
         None => get(call, ctx, dest, source, count, pe),
     }
 }
 
 #[inline(never)]
 extern "C" fn get(call: Site, ctx: Ctx, dest: Address, source: Address, count: usize, pe: c_int) {
+    if let Some(source) = near(call, ctx, source, count, pe).filter(|_| dest != Address::NULL) {
+        return dest.span(source.len()).copy_from(source);
+    }
     let ((job, context, pe), len) = (ctx.aim(call, pe), call.bytes(count));
     if len > 0 {
         context.get(job, call, pe, buffer(call, dest, len), job.space.locate(call, source.span(len), false));

@@ -3,7 +3,7 @@
 //! Small data travels in letters. Large symmetric data is lent: a letter says where it is, the receiver reads it from
 //! there, and another letter gives it back. So nobody touches a PE's buffers before that PE has entered the collective.
 
-use std::cell::RefCell;
+use std::cell::Cell;
 
 use crate::call::Site;
 use crate::job::Job;
@@ -34,6 +34,14 @@ pub enum Sink {
         out: Span,
         ours: Span,
     },
+}
+
+/// Finds room for another PE's operand: the result's own, unless ours is there.
+pub fn with_room(out: Span, ours: Span, receive: impl FnOnce(Span)) {
+    thread_local!(static SPARE: Cell<Vec<u128>> = const { Cell::new(Vec::new()) });
+    let mut spare = SPARE.try_with(Cell::take).unwrap_or_default();
+    receive(if ours.start() == out.start() { Span::room_in(&mut spare, out.len()) } else { out });
+    _ = SPARE.try_with(|kept| kept.set(spare));
 }
 
 impl Circle<'_> {
@@ -113,28 +121,23 @@ impl Circle<'_> {
     }
 
     fn borrow(&self, from: usize, sink: Sink, place: Place, out: Span) {
-        thread_local!(static BUFFER: RefCell<Vec<u128>> = const { RefCell::new(Vec::new()) });
         let (job, pe) = (self.job, self.pes[from] as usize);
         self.expect(pe, job.space.check(place, out.len(), false).map_or(0, Span::len), out.len());
         match (job.space.view(place, out.len(), pe), sink) {
             (Some(theirs), _) => self.absorb(from, sink, 0, theirs),
-            (None, Sink::Combine { ours, .. }) if ours.start() == out.start() => BUFFER.with_borrow_mut(|buffer| {
-                let theirs = Span::room_in(buffer, out.len());
+            (None, Sink::Store(_)) => job.own.get(job, self.call, pe, out, place),
+            (None, Sink::Combine { ours, .. }) => with_room(out, ours, |theirs| {
                 job.own.get(job, self.call, pe, theirs, place);
                 self.absorb(from, sink, 0, theirs);
             }),
-            (None, _) => {
-                job.own.get(job, self.call, pe, out, place);
-                self.absorb(from, sink, 0, out);
-            }
         }
     }
 
     /// The lower rank's data is always the left operand, so that both PEs of an exchange get the same bits.
-    fn absorb(&self, from: usize, sink: Sink, at: usize, theirs: Span) {
+    pub fn absorb(&self, from: usize, sink: Sink, at: usize, theirs: Span) {
         let part = |span: Span| span.part(at, theirs.len());
         match sink {
-            Sink::Store(out) if theirs.len() == 0 || theirs.start() == out.start() => {}
+            Sink::Store(_) if theirs.len() == 0 => {}
             Sink::Store(out) => part(out).copy_from(theirs),
             Sink::Combine { out, ours } if from < self.rank => self.call.combine(part(out), theirs, part(ours)),
             Sink::Combine { out, ours } => self.call.combine(part(out), part(ours), theirs),

@@ -1,7 +1,7 @@
 //! Reductions and scans. Every PE gets the same bits, and gets them again in the next run with the same placement.
 
 use super::Group;
-use super::circle::{Circle, NEVER_LENT, Sink};
+use super::circle::{Circle, NEVER_LENT, Sink, with_room};
 use crate::call::Site;
 use crate::job::Job;
 use crate::memory::Span;
@@ -93,8 +93,15 @@ impl Circle<'_> {
 
     /// Rabenseifner's method: reduce half with a partner, go on with that half, and swap the finished halves.
     /// Each PE sends less than twice the array, however many PEs there are.
-    fn halve_and_double(&self, dest: Span, ours: Span, mut partners: impl Iterator<Item = usize>) {
+    fn halve_and_double(&self, dest: Span, ours: Span, mut partners: impl ExactSizeIterator<Item = usize>) {
         let Some(partner) = partners.next() else { return };
+        if partners.len() == 0 && !self.job.is_near(self.pes[partner] as usize) {
+            // As many bytes as two exchanges of halves, in half the round trips.
+            return with_room(dest, ours, |theirs| {
+                self.exchange(partner, ours, partner, Sink::Store(theirs));
+                self.absorb(partner, Sink::Combine { out: dest, ours }, 0, theirs);
+            });
+        }
         let middle = dest.len() / self.call.size / 2 * self.call.size;
         let halves = |span: Span| {
             let (low, high) = (span.part(0, middle), span.part(middle, span.len() - middle));

@@ -37,8 +37,10 @@ impl Heap {
             let offset = start.next_multiple_of(alignment);
             (offset.checked_add(len)? <= start + room).then_some((start, start + room, offset))
         };
-        let (start, end, offset) =
-            self.gaps.range((len, 0)..).find_map(fit).or_else(|| fit(&(self.len - self.top, self.top)))?;
+        let in_a_gap = || {
+            self.gaps.last().filter(|(room, _)| *room >= len).and_then(|_| self.gaps.range((len, 0)..).find_map(fit))
+        };
+        let (start, end, offset) = in_a_gap().or_else(|| fit(&(self.len - self.top, self.top)))?;
         self.take(start, end, offset, len);
         Some(offset)
     }
@@ -51,9 +53,13 @@ impl Heap {
     /// Frees a block, and returns the free range that it is now part of.
     pub fn free(&mut self, offset: usize) -> (usize, usize) {
         let after = offset + self.blocks.remove(&offset).expect("the caller has found the block");
-        let start = self.blocks.range(..offset).next_back().map_or(0, |(before, len)| before + len);
-        self.gaps.remove(&(offset - start, start));
-        let Some((&end, _)) = self.blocks.range(after..).next() else {
+        let before =
+            if after == self.top { self.blocks.last_key_value() } else { self.blocks.range(..offset).next_back() };
+        let start = before.map_or(0, |(before, len)| before + len);
+        if start < offset {
+            self.gaps.remove(&(offset - start, start));
+        }
+        let Some((&end, _)) = (after < self.top).then(|| self.blocks.range(after..).next()).flatten() else {
             self.top = start;
             return (start, self.len);
         };

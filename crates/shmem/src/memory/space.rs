@@ -29,20 +29,23 @@ pub struct Space {
     segments: Vec<Segment>,
     /// For each segment and PE, where we have it mapped, or null.
     views: Vec<Address>,
+    /// The first of those, apart so that one comparison checks a PE's number.
+    heap_views: Vec<Address>,
     pes: usize,
 }
 
 impl Space {
     pub fn new(segments: Vec<Segment>, me: usize, pes: usize) -> Self {
         let view = |segment: &Segment, pe| if pe == me { segment.span.start() } else { Address::NULL };
-        let views = segments.iter().flat_map(|segment| (0..pes).map(move |pe| view(segment, pe))).collect();
-        Self { heap: segments[HEAP].span, segments, views, pes }
+        let views: Vec<_> = segments.iter().flat_map(|segment| (0..pes).map(move |pe| view(segment, pe))).collect();
+        Self { heap: segments[HEAP].span, segments, heap_views: views[..pes].to_vec(), views, pes }
     }
 
     /// The view must stay mapped as long as this is in use.
     pub fn set_view(&mut self, segment: usize, pe: usize, view: Span) {
         assert!(view.len() == self.segments[segment].span.len());
         self.views[segment * self.pes + pe] = view.start();
+        self.heap_views[pe] = self.views[HEAP * self.pes + pe];
     }
 
     pub fn heap(&self) -> Span {
@@ -63,6 +66,15 @@ impl Space {
     #[inline(always)]
     pub fn near_heap(&self, object: Span, pe: usize) -> Option<Span> {
         self.view(Place { segment: HEAP, offset: Self::offset_in(self.heap, object)? }, object.len(), pe)
+    }
+
+    /// The same for one word, if it is aligned. It then cannot reach past the end.
+    #[inline(always)]
+    pub fn near_word<const BYTES: usize>(&self, word: Address, pe: usize) -> Option<Span> {
+        let offset = word.0.wrapping_sub(self.heap.start().0);
+        let base = self.heap_views.get(pe).filter(|base| **base != Address::NULL)?;
+        let theirs = Address(base.0.wrapping_add(offset));
+        (offset < self.heap.len() && theirs.0.is_multiple_of(BYTES)).then(|| theirs.span(BYTES))
     }
 
     pub fn find(&self, object: Span) -> Option<Place> {

@@ -4,8 +4,8 @@ mod flight;
 mod queue;
 mod record;
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
@@ -40,6 +40,8 @@ struct Remote {
     regions: Vec<RemoteRegion>,
     /// Met on first use, since most PEs of a large job never talk to each other.
     peer: OnceLock<Peer>,
+    /// The last message to it was unhurried, so it may be holding acknowledgements back.
+    may_dawdle: AtomicBool,
 }
 
 impl Network {
@@ -89,7 +91,7 @@ impl Network {
 
     /// Adds the next PE.
     pub fn introduce(&mut self, card: Card, regions: Vec<RemoteRegion>) {
-        self.remotes.push(Remote { card, regions, peer: OnceLock::new() });
+        self.remotes.push(Remote { card, regions, peer: OnceLock::new(), may_dawdle: false.into() });
     }
 
     fn peer(&self, pe: usize) -> Result<&Peer> {

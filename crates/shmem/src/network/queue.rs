@@ -20,6 +20,8 @@ use crate::memory::{Place, Span};
 const SMALL_PUT: usize = 8 << 10;
 /// The largest get that shares a stage with others.
 const SMALL_GET: usize = 16 << 10;
+/// Larger messages count in how the engine measures its lanes, and so are acknowledged at once.
+const MOST_UNHURRIED: usize = 1 << 10;
 const FULL_MESSAGE: usize = 28 << 10;
 /// With this many transfers under way, the next waits for the oldest.
 const MOST_FLIGHTS: usize = 256;
@@ -33,6 +35,7 @@ pub struct Queue {
     flights: VecDeque<Flight>,
     /// How many of the flights are writes.
     writes: usize,
+    ends_unhurried: bool,
     /// What the next operation must not overtake.
     fenced: Fenced,
 }
@@ -52,7 +55,16 @@ struct Gets {
 
 impl Queue {
     pub fn new(call: Site, pe: usize) -> Self {
-        Self { pe, call, records: Vec::new(), gets: None, flights: VecDeque::new(), writes: 0, fenced: Fenced::Nothing }
+        Self {
+            pe,
+            call,
+            records: Vec::new(),
+            gets: None,
+            flights: VecDeque::new(),
+            writes: 0,
+            ends_unhurried: false,
+            fenced: Fenced::Nothing,
+        }
     }
 
     #[inline]
@@ -85,6 +97,10 @@ impl Queue {
 
     fn hold_back_later_transfers(&mut self, job: &Job) {
         self.send(job);
+        // The barrier waits for every context's transfers.
+        if job.network.remotes[self.pe].may_dawdle.load(Relaxed) {
+            self.send_records(job, false);
+        }
         let mut barrier = Batch::write();
         barrier.set_ordered(true);
         self.submit(job, barrier, Local::None, Cargo::Message);
@@ -191,13 +207,28 @@ impl Queue {
         self.fly(job, Flight { call, cargo: self.must(cargo), bytes: 0, local: Local::None });
     }
 
+    fn send_records(&mut self, job: &Job, unhurried: bool) {
+        let mut batch = Batch::write();
+        self.must(batch.set_notification(Some(&self.records)));
+        self.ends_unhurried = unhurried && self.records.len() <= MOST_UNHURRIED;
+        batch.set_unhurried(self.ends_unhurried);
+        job.network.remotes[self.pe].may_dawdle.store(self.ends_unhurried, Relaxed);
+        self.records.clear();
+        self.submit(job, batch, Local::None, Cargo::Message);
+    }
+
+    /// Sends what has been gathered, when no quiet is expected to follow. The PE then acknowledges it with others.
+    pub fn send_unhurried(&mut self, job: &Job) {
+        if !self.records.is_empty() {
+            self.send_records(job, true);
+        }
+        self.send(job);
+    }
+
     /// Sends what has been gathered.
     pub fn send(&mut self, job: &Job) {
         if !self.records.is_empty() {
-            let mut batch = Batch::write();
-            self.must(batch.set_notification(Some(&self.records)));
-            self.records.clear();
-            self.submit(job, batch, Local::None, Cargo::Message);
+            self.send_records(job, false);
         }
         if let Some(Gets { batch, stage, destinations }) = self.gets.take() {
             self.submit(job, batch, Local::Stage(stage), |transfer| Cargo::Read(transfer, destinations));
@@ -229,8 +260,16 @@ impl Queue {
         }
     }
 
-    pub fn complete(&mut self, job: &Job) {
+    /// Sends what has been gathered, and asks for any acknowledgements that are being held back.
+    pub fn hurry(&mut self, job: &Job) {
         self.send(job);
+        if self.ends_unhurried && self.flights.iter().any(|flight| !flight.has_ended()) {
+            self.send_records(job, false);
+        }
+    }
+
+    pub fn complete(&mut self, job: &Job) {
+        self.hurry(job);
         while !self.flights.is_empty() {
             self.land_oldest(job);
         }

@@ -24,8 +24,15 @@ fn over_tcp() {
 }
 
 #[test]
+fn over_the_fabrics_rails() {
+    for (rail, allocator) in [("ofi", "memfd"), ("ucx", "ucx")] {
+        all_pass(2, &[("POLYRAIL_TRANSPORTS", rail), ("POLYRAIL_ALLOCATOR", allocator)]);
+    }
+}
+
+#[test]
 fn under_the_other_allocators() {
-    ["sysv", "mmap"].into_iter().for_each(|allocator| all_pass(3, &[("POLYRAIL_ALLOCATOR", allocator)]));
+    ["sysv", "mmap", "ucx"].into_iter().for_each(|allocator| all_pass(3, &[("POLYRAIL_ALLOCATOR", allocator)]));
 }
 
 #[test]

@@ -77,6 +77,10 @@ fn shmem_info_prints_the_choices_once() {
 fn oshrun_runs_any_program_and_refuses_bad_options() {
     let run = |arguments: &[&str]| Outcome::of(Command::new(tool("oshrun")).args(arguments));
     assert_eq!(run(&["-n", "3", "-x", "WORD=hi", "--oversubscribe", "printenv", "WORD"]).succeeded(), "hi\n".repeat(3));
+    let cores = |options: &[&str]| run(&[options, &["nproc"]].concat()).succeeded();
+    assert_eq!(cores(&["-np", "2", "--bind-to", "none"]), cores(&["-np", "1"]).repeat(2));
+    let shares: usize = cores(&["-np", "2"]).lines().map(|line| line.parse::<usize>().unwrap()).sum();
+    assert_eq!(shares, cores(&["-np", "1"]).trim().parse::<usize>().unwrap().max(2));
     run(&["-np", "0", "true"]).ended_with(2, "\"0\" is not a number of PEs");
     run(&["--hostfile", "hosts", "true"]).ended_with(2, "\"--hostfile\" is not an option");
     run(&["-np", "2"]).ended_with(2, "name a program");

@@ -20,7 +20,7 @@ impl Child {
 }
 
 /// Starts a PE, and returns our end of its PMI socket too. Only PE 0 gets standard input.
-pub fn start(options: &Options, pe: usize) -> io::Result<(Child, UnixStream)> {
+pub fn start(options: &Options, pe: usize, cores: Option<libc::cpu_set_t>) -> io::Result<(Child, UnixStream)> {
     let (ours, theirs) =
         UnixStream::pair().map_err(|error| io::Error::other(format!("cannot start PE {pe}: {error}")))?;
     let (socket, parent) = (theirs.as_raw_fd(), std::process::id());
@@ -31,6 +31,7 @@ pub fn start(options: &Options, pe: usize) -> io::Result<(Child, UnixStream)> {
     // SAFETY: the closure only makes system calls, which is allowed between fork and exec.
     unsafe {
         command.pre_exec(move || {
+            cores.inspect(|cores| _ = libc::sched_setaffinity(0, size_of_val(cores), cores));
             libc::fcntl(socket, libc::F_SETFD, 0);
             libc::sigprocmask(libc::SIG_UNBLOCK, &watched_signals(), std::ptr::null_mut());
             libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong);

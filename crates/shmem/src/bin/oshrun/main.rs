@@ -1,6 +1,7 @@
 //! Starts an OpenSHMEM job on this machine, and ends all of it when any PE fails.
 
 mod children;
+mod cores;
 mod options;
 mod server;
 
@@ -47,7 +48,9 @@ struct Job {
 
 fn run(options: &Options) -> io::Result<i32> {
     let signals = Signals::take_over()?;
-    let started = (0..options.pes).map(|pe| children::start(options, pe).map(|(child, socket)| (Some(child), socket)));
+    let cores = if options.binds { cores::allowed() } else { Vec::new() };
+    let start = |pe| children::start(options, pe, cores::share(&cores, pe, options.pes));
+    let started = (0..options.pes).map(|pe| start(pe).map(|(child, socket)| (Some(child), socket)));
     let (children, sockets): (Vec<_>, Vec<_>) = started.collect::<io::Result<_>>()?;
     let mut job = Job { children, server: Server::new(sockets), status: None, deadline: None };
     while job.children.iter().any(Option::is_some) && job.deadline.is_none_or(|at| Instant::now() < at) {
