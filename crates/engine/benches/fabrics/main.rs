@@ -29,6 +29,16 @@ fn main() {
     run_parts(&PARTS);
 }
 
+/// The libraries' sockets take the system's congestion control, and BBR's pacing would be all that was measured.
+/// Reno is the one that every namespace may choose.
+fn join(lab: &mut Lab, transport: Transport, rates: [&[u32]; 2]) -> (Pair, [Host; 2]) {
+    let hosts = rates.map(|rates| lab.host(Layout::Routed, rates));
+    for host in &hosts {
+        host.shell("echo reno >/proc/sys/net/ipv4/tcp_congestion_control");
+    }
+    (Pair::on_fabric(transport, &hosts), hosts)
+}
+
 /// Bytes a second, with two transfers under way. The destination is checked afterwards.
 fn rate(pair: &Pair, direction: Direction, len: usize, time: Duration) -> f64 {
     let (local, far) = pair.buffers(Memory::Mmap, len);
@@ -70,7 +80,7 @@ fn bare_rates(hosts: &[Host; 2], transport: Transport) -> Vec<(&'static str, f64
 }
 
 fn one_rail(lab: &mut Lab, transport: Transport) {
-    let (pair, hosts) = Pair::on_fabric(lab, transport, Layout::Routed, [&[UNSHAPED]; 2]);
+    let (pair, hosts) = join(lab, transport, [&[UNSHAPED]; 2]);
     let round = |_| {
         let ours = [("write", Direction::Write), ("read", Direction::Read)];
         [bare_rates(&hosts, transport), ours.map(|(name, way)| (name, rate(&pair, way, LEN, TIME))).to_vec()].concat()
@@ -91,7 +101,7 @@ fn one_rail(lab: &mut Lab, transport: Transport) {
 }
 
 fn sixteen_to_eight(lab: &mut Lab) {
-    let (pair, hosts) = Pair::on_fabric(lab, Transport::Ofi, Layout::Routed, [&[200; 16], &[400; 8]]);
+    let (pair, hosts) = join(lab, Transport::Ofi, [&[200; 16], &[400; 8]]);
     pair.peer.survey(3 * SOON).unwrap();
     println!("ofi from 16x200 Mbit/s to 8x400, 64 MiB at a time");
     for direction in [Direction::Write, Direction::Read] {

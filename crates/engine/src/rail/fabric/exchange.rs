@@ -10,6 +10,7 @@ use polyrail_proto::flow::{Flow, HEADER, Kind, tag_of};
 
 use super::berth::{Berth, Read};
 use super::library::{Domain, Endpoint, Event, Local, OpId, PeerId, Posted};
+use super::loans::ReadRecord;
 use super::peers::Peers;
 use super::pool::Pool;
 use crate::lane::Lane;
@@ -49,6 +50,7 @@ pub(super) struct Exchange {
     pub orphans: BTreeSet<RegionId>,
     /// While this is set no read is posted, so that those under way run out.
     pub draining: bool,
+    pub record: ReadRecord,
     pub active_at: Instant,
     pub broken: Option<io::Error>,
 }
@@ -67,6 +69,7 @@ impl Exchange {
             news: Vec::new(),
             orphans: BTreeSet::new(),
             draining: false,
+            record: ReadRecord::default(),
             active_at: Instant::now(),
             broken: None,
         })
@@ -176,6 +179,9 @@ impl Exchange {
             }
             (Work::Read(read), Some(berth)) => {
                 berth.reading -= 1;
+                if berth.failure.is_none() {
+                    self.record.note(&result);
+                }
                 self.news.extend(berth.end_read(read.pull, result.is_err()).then_some(tag));
                 self.backlog.extend((!berth.queued.is_empty()).then_some(tag));
             }

@@ -1,6 +1,7 @@
 //! Lending a payload on a fabric, and reading what the peer has lent.
 
 use std::io;
+use std::time::{Duration, Instant};
 
 use polyrail_proto::flow::Kind;
 use polyrail_proto::wire::Loan;
@@ -17,6 +18,31 @@ use crate::memory::copy::Span;
 pub(super) const MOST_KEYS: usize = 4096;
 /// After the peer has refused a loan, this many slices travel as messages.
 const COPIED_AFTER_REFUSAL: u32 = 64;
+
+/// After this many lanes in a row have been lost to failed reads, loans are refused for a while.
+const FAILURES_BEFORE_REFUSING: u32 = 3;
+const REFUSING: Duration = Duration::from_secs(5);
+
+/// How an endpoint's reads have fared. Where only they fail, each new lane would otherwise be lost the same way.
+#[derive(Default)]
+pub(super) struct ReadRecord {
+    failures: u32,
+    refusing_until: Option<Instant>,
+}
+
+impl ReadRecord {
+    pub fn note(&mut self, result: &io::Result<()>) {
+        self.failures = if result.is_ok() { 0 } else { self.failures + 1 };
+        if let (Err(error), FAILURES_BEFORE_REFUSING..) = (result, self.failures) {
+            log::warn!("remote reads keep failing, so bytes travel as messages for {REFUSING:?}: {error}");
+            self.refusing_until = Some(Instant::now() + REFUSING);
+        }
+    }
+
+    fn is_trusted(&self) -> bool {
+        self.refusing_until.is_none_or(|until| Instant::now() > until)
+    }
+}
 
 /// A payload's spans with their registrations, or `None` if one of its regions has been revoked.
 fn register<'a>(device: &Device, payload: &'a Payload) -> Option<Vec<(Registered<'a>, &'a [Span])>> {
@@ -80,10 +106,11 @@ pub(super) fn borrow(
     // The regions stay pinned until their reads are on record, where revoking finds them.
     let parts = payload.and_then(|payload| register(device, payload));
     port.with(tag, Next::Stay, |exchange| {
+        let can_read = most_read > 0 && exchange.record.is_trusted();
         let berth = exchange.berth(tag)?;
         let (pull, before, mut loans) = (berth.first_pull + berth.pulls.len() as u64, berth.queued.len(), loans.iter());
         let mut plan = |(registered, spans): &(Registered, &[Span])| {
-            let (region, descriptor) = (registered.memory.id, registered.get().filter(|_| most_read > 0)?.descriptor);
+            let (region, descriptor) = (registered.memory.id, registered.get().filter(|_| can_read)?.descriptor);
             let on_gpu = !registered.memory.backing.medium.is_host();
             for (span, loan) in spans.iter().zip(loans.by_ref()) {
                 let (key, mut rest) = (*berth.keys.get(&loan.mapping.get())?, *span);

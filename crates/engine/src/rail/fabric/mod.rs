@@ -21,6 +21,8 @@ mod pool;
 mod port;
 mod rail;
 mod ucx;
+#[cfg(test)]
+mod unruly;
 
 pub(crate) use channel::FabricChannel;
 pub(super) use nics::as_interfaces;

@@ -41,6 +41,14 @@ pub(crate) struct FabricRail {
     failures: Mutex<Vec<(Nic, String)>>,
 }
 
+fn open_domain(transport: Transport, nic: &Nic) -> io::Result<Arc<dyn Domain>> {
+    #[cfg(test)]
+    if let Some(planted) = super::unruly::planted() {
+        return Ok(planted);
+    }
+    if transport == Transport::Ofi { ofi::open(nic) } else { ucx::open(nic) }
+}
+
 impl FabricRail {
     /// Both libraries' rails, in the order to scan them. Nothing is loaded until a scan finds a device for it.
     pub(in crate::rail) fn both(settings: &Settings, tcp: &Arc<TcpRail>, poller: &Arc<Poller>) -> [Arc<Self>; 2] {
@@ -121,7 +129,7 @@ impl FabricRail {
         if let Some((_, why)) = failures.iter().find(|(failed, _)| failed == nic) {
             return Some(why.clone());
         }
-        match if self.transport == Transport::Ofi { ofi::open(nic) } else { ucx::open(nic) } {
+        match open_domain(self.transport, nic) {
             Ok(domain) => {
                 write(&self.devices).insert(nic.to_string(), Arc::new(Device::new(nic.clone(), domain, &self.poller)));
                 None

@@ -4,14 +4,19 @@ use std::collections::HashSet;
 use std::thread::sleep;
 
 use polyrail::{Atomic, Effect, ErrorKind, LaneReport, Transport};
-use polyrail_lab::{Cut, Lab, Layout, alone, eventually, in_lab};
+use polyrail_lab::{Cut, Host, Lab, Layout, alone, eventually, in_lab};
 
 use super::failover::{await_traffic, under_traffic};
 use super::topology::assert_spreads;
 use crate::support::*;
 
+fn join(lab: &mut Lab, rail: Rail, layout: Layout, rates: [&[u32]; 2]) -> (Pair, [Host; 2]) {
+    let hosts = rates.map(|rates| lab.host(layout, rates));
+    (Pair::on_fabric(rail.transport, &hosts), hosts)
+}
+
 fn unequal_counts_fill_every_rail(lab: &mut Lab, rail: Rail, near: &[u32], far: &[u32]) {
-    let (pair, hosts) = Pair::on_fabric(lab, rail.transport, Layout::Routed, [near, far]);
+    let (pair, hosts) = join(lab, rail, Layout::Routed, [near, far]);
     for direction in Direction::BOTH {
         for host in &hosts {
             let rails: Vec<_> = (0..host.rails()).collect();
@@ -27,7 +32,7 @@ fn unequal_counts_fill_every_rail(lab: &mut Lab, rail: Rail, near: &[u32], far: 
 }
 
 fn a_cut_rail_fails_over_and_rejoins(lab: &mut Lab, rail: Rail) {
-    let (pair, hosts) = Pair::on_fabric(lab, rail.transport, Layout::Isolated, [&[400; 3], &[400; 3]]);
+    let (pair, hosts) = join(lab, rail, Layout::Isolated, [&[400; 3], &[400; 3]]);
     let counter = pair.remote.words(Memory::Memfd, 1);
     let (peer, word) = (pair.peer.with_timeout(SOON), &counter.descriptor);
     let count = |round| {
@@ -50,7 +55,7 @@ fn a_cut_rail_fails_over_and_rejoins(lab: &mut Lab, rail: Rail) {
 
 /// Reads that a cut has held up must land nowhere once it mends, whichever side started them.
 fn bytes_held_up_by_a_cut_land_nowhere(lab: &mut Lab, rail: Rail) {
-    let (pair, [near, _far]) = Pair::on_fabric(lab, rail.transport, Layout::Isolated, [&[100], &[100]]);
+    let (pair, [near, _far]) = join(lab, rail, Layout::Isolated, [&[100], &[100]]);
     for direction in Direction::BOTH {
         let (local, far) = pair.buffers(Memory::Caller, 4 * MIB);
         let transfer = pair.peer.submit(&direction.repeated(&local, &far, 1000)).unwrap();

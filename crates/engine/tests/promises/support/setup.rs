@@ -168,13 +168,12 @@ impl Pair {
         (Pair::between(&hosts[0], &hosts[1]), hosts)
     }
 
-    /// The same, with one kind of rail alone.
+    /// Joins two hosts by one kind of rail alone, and moves this process to the first.
     #[track_caller]
-    pub fn on_fabric(lab: &mut Lab, transport: Transport, layout: Layout, rates: [&[u32]; 2]) -> (Pair, [Host; 2]) {
-        let hosts = rates.map(|rates| lab.host(layout, rates));
+    pub fn on_fabric(transport: Transport, hosts: &[Host; 2]) -> Pair {
         hosts[0].enter();
         let [near, far] = hosts.each_ref().map(|host| Setup::on(host).only(transport));
-        (Pair::join(&near, Remote::start_in(Node::on(&hosts[1]), &far)), hosts)
+        Pair::join(&near, Remote::start_in(Node::on(&hosts[1]), &far))
     }
 
     /// A buffer here with pattern 1, and one there with pattern 2.

@@ -1,0 +1,242 @@
+//! A library in memory that takes every liberty which a real one may, for what no provider at hand does: it reorders
+//! messages and reads, refuses work at random, has short limits and no descriptor, and may lack reads or registration.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::RawFd;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex};
+
+use super::library::{Domain, Endpoint, Event, Local, OpId, PeerId, Posted, Registration, Traits};
+use crate::memory::Backing;
+use crate::memory::copy::{Span, copy};
+use crate::sync::lock;
+use crate::{Engine, Rights, Settings, Transport};
+
+const LEN: usize = 3_000_001;
+const MESSAGE: usize = 3000;
+const MOST_READ: usize = 10_000;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Flaw {
+    None,
+    NoReads,
+    ReadsFail,
+    /// It registers its own buffers and no region, as under a low limit on locked memory.
+    NoRegions,
+}
+
+static LAST: AtomicU64 = AtomicU64::new(0);
+static INBOXES: Mutex<BTreeMap<u64, Vec<Vec<u8>>>> = Mutex::new(BTreeMap::new());
+static KEYS: Mutex<BTreeMap<u64, Span>> = Mutex::new(BTreeMap::new());
+
+thread_local!(static NEXT: Cell<Option<Arc<Unruly>>> = const { Cell::new(None) });
+
+/// The device that a test on this thread wants opened next.
+pub(super) fn planted() -> Option<Arc<dyn Domain>> {
+    NEXT.take().map(|domain| domain as _)
+}
+
+struct Unruly {
+    flaw: Flaw,
+    traits: Traits,
+    bytes_read: AtomicUsize,
+}
+
+struct Key(u64);
+
+impl Drop for Key {
+    fn drop(&mut self) {
+        lock(&KEYS).remove(&self.0);
+    }
+}
+
+impl Domain for Unruly {
+    fn traits(&self) -> &Traits {
+        &self.traits
+    }
+
+    unsafe fn register(self: Arc<Self>, memory: &Backing) -> io::Result<Registration> {
+        if self.flaw == Flaw::NoRegions && memory.len == LEN {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
+        let key = LAST.fetch_add(1, Relaxed);
+        lock(&KEYS).insert(key, Span { address: memory.base, len: memory.len });
+        Ok(Registration {
+            descriptor: key as usize,
+            key: key.to_le_bytes().into(),
+            origin: 0,
+            _handle: Box::new(Key(key)),
+        })
+    }
+
+    fn open_endpoint(self: Arc<Self>) -> io::Result<Box<dyn Endpoint>> {
+        let number = LAST.fetch_add(1, Relaxed);
+        lock(&INBOXES).insert(number, Vec::new());
+        let (address, random) = (number.to_le_bytes(), fastrand::Rng::with_seed(number));
+        Ok(Box::new(UnrulyEndpoint { domain: self, address, posted: Vec::new(), random }))
+    }
+}
+
+enum Work {
+    Send(PeerId),
+    Read { key: u64, offset: usize },
+}
+
+struct UnrulyEndpoint {
+    domain: Arc<Unruly>,
+    address: [u8; 8],
+    posted: Vec<(OpId, Span, Work)>,
+    random: fastrand::Rng,
+}
+
+fn number(bytes: &[u8]) -> io::Result<u64> {
+    bytes.try_into().map(u64::from_le_bytes).map_err(io::Error::other)
+}
+
+impl UnrulyEndpoint {
+    fn post(&mut self, op: OpId, local: Local, most: usize, work: Work) -> io::Result<Posted> {
+        let (span, within) = (local.span, lock(&KEYS)[&(local.descriptor as u64)]);
+        assert!(
+            span.len <= most
+                && within.address <= span.address
+                && span.address + span.len <= within.address + within.len
+        );
+        if self.posted.len() >= 24 || self.random.u32(0..8) == 0 {
+            return Ok(Posted::Refused);
+        }
+        self.posted.push((op, span, work));
+        Ok(Posted::Pending)
+    }
+
+    fn carry_out(&self, local: Span, work: Work) -> io::Result<()> {
+        match work {
+            Work::Send(peer) => {
+                // SAFETY: the sender keeps the bytes until it is told that they have gone.
+                let message = unsafe { std::slice::from_raw_parts(local.pointer(), local.len) };
+                lock(&INBOXES).get_mut(&peer).ok_or(io::ErrorKind::NotConnected)?.push(message.to_vec());
+            }
+            Work::Read { key, offset } => {
+                let keys = lock(&KEYS);
+                let allows = |region: &&Span| self.domain.flaw != Flaw::ReadsFail && offset + local.len <= region.len;
+                let region = keys.get(&key).filter(allows).ok_or(io::ErrorKind::PermissionDenied)?;
+                // SAFETY: the source is in bounds and its key is held open, and the reader keeps the destination.
+                unsafe { copy(local.address, region.address + offset, local.len) };
+                self.domain.bytes_read.fetch_add(local.len, Relaxed);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Endpoint for UnrulyEndpoint {
+    fn address(&self) -> &[u8] {
+        &self.address
+    }
+
+    fn connect(&mut self, address: &[u8]) -> io::Result<PeerId> {
+        number(address)
+    }
+
+    fn disconnect(&mut self, _peer: PeerId) {}
+
+    fn import(&mut self, _peer: PeerId, key: &[u8]) -> io::Result<u64> {
+        number(key)
+    }
+
+    unsafe fn send(&mut self, op: OpId, peer: PeerId, from: Local) -> io::Result<Posted> {
+        self.post(op, from, MESSAGE, Work::Send(peer))
+    }
+
+    unsafe fn read(&mut self, op: OpId, _peer: PeerId, into: Local, key: u64, address: u64) -> io::Result<Posted> {
+        self.post(op, into, self.domain.traits.most_read, Work::Read { key, offset: address as usize })
+    }
+
+    fn poll(&mut self, events: &mut Vec<Event>) -> bool {
+        self.random.shuffle(&mut self.posted);
+        for (op, local, work) in self.posted.split_off(self.random.usize(0..=self.posted.len())) {
+            events.push(Event::Done(op, self.carry_out(local, work)));
+        }
+        let arrived = lock(&INBOXES).get_mut(&u64::from_le_bytes(self.address)).map(std::mem::take);
+        events.extend(arrived.into_iter().flatten().map(Event::Message));
+        !events.is_empty()
+    }
+
+    fn descriptor(&self) -> Option<RawFd> {
+        None
+    }
+
+    fn may_sleep(&mut self) -> bool {
+        true
+    }
+}
+
+impl Drop for UnrulyEndpoint {
+    fn drop(&mut self) {
+        lock(&INBOXES).remove(&u64::from_le_bytes(self.address));
+    }
+}
+
+fn start(flaw: Flaw) -> (Engine, Arc<Unruly>) {
+    let (description, most_read) = ("a test".to_owned(), if flaw == Flaw::NoReads { 0 } else { MOST_READ });
+    let traits = Traits {
+        description,
+        message: MESSAGE,
+        most_read,
+        worth_reading: 4096,
+        reaches_gpus: false,
+        keys_revoke: true,
+        reconnects: true,
+    };
+    let domain = Arc::new(Unruly { flaw, traits, bytes_read: AtomicUsize::new(0) });
+    NEXT.set(Some(Arc::clone(&domain)));
+    let settings = Settings { transports: vec![Transport::Ofi], ..Settings::default() };
+    (Engine::builder().listen("127.0.0.1").settings(settings).start().unwrap(), domain)
+}
+
+/// Writes with a notification and reads back, and returns whether each side's device read anything.
+fn round_trips(flaws: [Flaw; 2]) -> [bool; 2] {
+    let [(near, near_device), (far, far_device)] = flaws.map(start);
+    let [local, remote] = [&near, &far].map(|engine| engine.allocate(LEN, Rights::ReadWrite).unwrap());
+    let (peer, mut random) = (near.meet(&far.card()).unwrap(), fastrand::Rng::with_seed(1));
+    for len in [1, 70_000, LEN, 20_000, LEN] {
+        let (mut sent, mut landed, mut batch) = (vec![0; len], vec![0; len], crate::Batch::write());
+        random.fill(&mut sent);
+        local.write_from(0, &sent).unwrap();
+        batch.push(&local, 0, &remote.descriptor(), (LEN - len) as u64, len).unwrap();
+        batch.set_notification(Some(b"landed")).unwrap();
+        let write = peer.submit(&batch).unwrap();
+        far.wait_notification(std::time::Duration::from_secs(30)).unwrap().unwrap();
+        remote.read_into(LEN - len, &mut landed).unwrap();
+        assert!(landed == sent, "announced before {len} bytes had landed");
+        write.wait().unwrap();
+
+        local.write_from(0, &vec![0; len]).unwrap();
+        peer.read(&local, 0, &remote.descriptor(), (LEN - len) as u64, len).unwrap().wait().unwrap();
+        local.read_into(0, &mut landed).unwrap();
+        assert!(landed == sent && far.try_notification().unwrap().is_none());
+    }
+    let bases = [&local, &remote].map(|region| region.as_ptr().addr());
+    [&local, &remote].into_iter().for_each(|region| region.revoke().unwrap());
+    assert!(lock(&KEYS).values().all(|span| !bases.contains(&span.address)), "a key outlived its region");
+    [near_device, far_device].map(|device| device.bytes_read.load(Relaxed) > 0)
+}
+
+#[test]
+fn order_back_pressure_and_limits_are_not_assumed() {
+    assert_eq!(round_trips([Flaw::None; 2]), [true; 2]);
+}
+
+#[test]
+fn messages_take_over_where_either_side_cannot_read_or_register() {
+    for flaw in [Flaw::NoReads, Flaw::NoRegions] {
+        assert_eq!([round_trips([flaw, Flaw::None]), round_trips([Flaw::None, flaw])], [[false; 2]; 2]);
+    }
+}
+
+#[test]
+fn messages_take_over_where_reads_keep_failing() {
+    assert_eq!(round_trips([Flaw::ReadsFail; 2]), [false; 2]);
+}
