@@ -151,7 +151,7 @@ impl<T> Initiator<T> {
         let lane = self.lane_mut(lane).ok_or(unasked.clone())?;
         let (pair, flight) = (lane.pair, lane.land(now, id).ok_or(unasked)?);
         self.answered = self.answered.max(flight.sent_at);
-        if let (Some(pair), Op::Write(slice) | Op::Read(slice)) = (pair, &flight.op) {
+        if let (Some(pair), Op::Write(slice) | Op::Read(slice), Status::Ok) = (pair, &flight.op, reply.status) {
             self.pairing.pairs[pair].bytes += slice.bytes();
         }
         match (flight.transfer, flight.op) {
