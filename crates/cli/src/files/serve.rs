@@ -22,7 +22,7 @@ use crate::{net, stop, text};
 const MOST_PACKED_FILE_BYTES: u64 = 64 << 10;
 const PACK_BYTES: usize = 4 << 20;
 /// Left for lanes.
-const SPARE_DESCRIPTORS: usize = 256;
+const SPARE_DESCRIPTORS: usize = 64;
 
 /// Offer files and folders for `polyrail pull` to copy
 #[derive(clap::Args)]
@@ -176,6 +176,6 @@ mod tests {
         let found = walk::walk(&[folder.path().into()]).unwrap();
         check_descriptors(&found, SPARE_DESCRIPTORS + 2).unwrap();
         let refusal = check_descriptors(&found, SPARE_DESCRIPTORS + 1).unwrap_err().to_string();
-        assert!(refusal.contains("there are 2") && refusal.contains("`ulimit -Hn` to 258"), "{refusal}");
+        assert!(refusal.contains("there are 2") && refusal.contains("`ulimit -Hn` to 66"), "{refusal}");
     }
 }
