@@ -107,7 +107,8 @@ fn describe(api: &'static Api, nic: &Nic, caps: u64) -> io::Result<Info> {
         Network::Efa => (c"efa", Some(format!("{}-rdm", nic.device))),
         Network::InfiniBand | Network::Roce => (c"verbs;ofi_rxm", Some(nic.device.clone())),
         // The source address picks the interface, since some versions ignore its name.
-        Network::Tcp => (c"tcp", None),
+        // In 1.17, `tcp` may crash as it closes in the middle of a read. `net` is what replaced it under that name.
+        Network::Tcp => (if api.version == 1 << 16 | 17 { c"net" } else { c"tcp" }, None),
     };
     let source = nic.addresses.first().map(|net| CString::new(net.addr().to_string())).transpose()?;
     if source.is_none() && nic.network != Network::Efa {
