@@ -71,7 +71,7 @@ impl Pair {
             command.args([mode, &size.to_string(), &threads.to_string(), &self.address()]).args(congestion);
             command
         };
-        let _far_end = Process::spawn(&mut command(self.far(), modes[1]));
+        let _far_end = Process::spawn(command(self.far(), modes[1]).stdout(Stdio::null()));
         output(&mut command(&self.near, modes[0])).trim().parse().unwrap()
     }
 }
