@@ -2,6 +2,7 @@
 
 import struct
 import sys
+from abc import abstractmethod
 from array import array
 from collections.abc import Iterator
 from enum import IntEnum
@@ -63,11 +64,11 @@ class _DescriptorList(Generic[Descriptor]):
     def isEmpty(self) -> bool:
         return not self._triples
 
-    def __getitem__(self, index: int) -> Descriptor:
-        raise NotImplementedError
+    @abstractmethod
+    def __getitem__(self, index: int) -> Descriptor: ...
 
-    def addDesc(self, descriptor: Descriptor) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def addDesc(self, descriptor: Descriptor) -> None: ...
 
     def append(self, descriptor: Descriptor) -> None:
         self.addDesc(descriptor)
