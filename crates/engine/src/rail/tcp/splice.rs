@@ -1,7 +1,7 @@
 //! Sending without a copy: `vmsplice` puts references to our pages in a pipe, and `splice` passes them to a socket.
 
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -34,10 +34,7 @@ impl Pipes {
         let mut empty = lock(&self.empty);
         if empty.is_empty() && Arc::strong_count(&self.tally) <= MOST_PIPES && !self.refused.load(Relaxed) {
             empty.extend(Pipe::new(&self.tally).inspect_err(|error| {
-                log_once!(
-                    info,
-                    "TCP copies what it sends whenever it gets no pipe (see fs.pipe-user-pages-soft): {error}"
-                );
+                log_once!(info, "TCP copies what it sends whenever it cannot splice, since {error}");
                 self.refused.store(true, Relaxed);
             }));
         }
@@ -63,9 +60,16 @@ pub(super) struct Pipe {
 
 impl Pipe {
     fn new(tally: &Arc<()>) -> io::Result<Self> {
-        let (read, write) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
-        rustix::pipe::fcntl_setpipe_size(&write, PIPE_BYTES)?;
-        Ok(Self { _counted: Arc::clone(tally), read: Unshared::new(read), write: Unshared::new(write), held: 0 })
+        let failed = |what: &str, error: io::Error| io::Error::other(format!("{what} failed: {error}"));
+        let (read, write) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)
+            .and_then(|(read, write)| rustix::pipe::fcntl_setpipe_size(&write, PIPE_BYTES).map(|_| (read, write)))
+            .map_err(|error| failed("making a pipe (see fs.pipe-user-pages-soft)", error.into()))?;
+        let mut pipe =
+            Self { _counted: Arc::clone(tally), read: Unshared::new(read), write: Unshared::new(write), held: 0 };
+        // A container's profile may forbid either call. Once pages are in the pipe, it is too late to copy them.
+        pipe.fill(&[]).map_err(|error| failed("vmsplice", error))?;
+        pipe.pass_on(&pipe.write, 0).map_err(|error| failed("splice", error))?;
+        Ok(pipe)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -84,13 +88,15 @@ impl Pipe {
     /// Passes on as much as the socket takes.
     pub fn drain(&mut self, socket: &Socket) -> io::Result<()> {
         if self.held > 0 {
-            let (from, to) = (self.read.as_raw_fd(), socket.as_raw_fd());
-            // SAFETY: it passes only descriptors.
-            let splice =
-                || count(unsafe { libc::splice(from, null_mut(), to, null_mut(), self.held, libc::SPLICE_F_NONBLOCK) });
-            self.held -= without_sigpipe(splice, self.held)?;
+            self.held -= without_sigpipe(|| self.pass_on(socket, self.held), self.held)?;
         }
         Ok(())
+    }
+
+    fn pass_on(&self, to: &impl AsFd, bytes: usize) -> io::Result<usize> {
+        let (from, to) = (self.read.as_raw_fd(), to.as_fd().as_raw_fd());
+        // SAFETY: it passes only descriptors.
+        count(unsafe { libc::splice(from, null_mut(), to, null_mut(), bytes, libc::SPLICE_F_NONBLOCK) })
     }
 }
 

@@ -3,7 +3,7 @@
 use std::thread::sleep;
 
 use polyrail::internal::Endpoint;
-use polyrail_lab::{Cut, Layout, Log, Metrics, alone, eventually, in_lab};
+use polyrail_lab::{Cut, Layout, Log, Metrics, alone, eventually, forbid_system_calls, in_lab};
 
 use super::failover::{await_traffic, under_traffic};
 use crate::support::*;
@@ -66,4 +66,19 @@ fn falling_back_to_the_shared_ring_logs_one_line_for_all_lanes() {
         log.assert_has(1, "");
         log.assert_has(1, "falls back to its shared ring, since process_vm_readv failed");
     });
+}
+
+#[test]
+fn tcp_copies_where_it_may_not_splice_and_says_so_once() {
+    fn without(forbidden: libc::c_long, why: &str) {
+        let (log, pair) = (Log::capture(), Rail::TCP.pair());
+        forbid_system_calls(&[forbidden]);
+        let (local, far) = pair.buffers(Memory::Caller, 8 * MIB);
+        (0..4).for_each(|round| Pair::round_trip(&pair.peer, &local, &far, round));
+        log.assert_has(1, "");
+        log.assert_has(1, &format!("INFO TCP copies what it sends whenever it cannot splice, since {why}"));
+    }
+    alone(|| without(libc::SYS_pipe2, "making a pipe"));
+    alone(|| without(libc::SYS_vmsplice, "vmsplice failed"));
+    alone(|| without(libc::SYS_splice, "splice failed"));
 }
