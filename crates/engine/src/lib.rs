@@ -81,10 +81,11 @@ pub mod limits {
     };
 }
 
-/// What the store and the command share with the engine. None of it is stable.
+/// What the other crates share with the engine. None of it is stable.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::monitor::{Endpoint, Page, Publication, Source, is_plain, plain};
+    pub use crate::sync::without_signals;
 }
 
 /// Runs the manual's example.

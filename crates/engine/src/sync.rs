@@ -81,6 +81,11 @@ pub(crate) fn wait_until(mut done: impl FnMut() -> bool) {
 
 /// Starts a thread that takes no signals, so that they reach the application's threads.
 pub(crate) fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> std::io::Result<std::thread::JoinHandle<()>> {
+    without_signals(|| std::thread::Builder::new().name(name.to_owned()).spawn(run))
+}
+
+/// Holds back every signal but a fault's while `run` runs. Threads that it starts inherit that.
+pub fn without_signals<T>(run: impl FnOnce() -> T) -> T {
     // SAFETY: a zeroed set is valid, and the calls only change this thread's mask, which is put back.
     unsafe {
         let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
@@ -88,9 +93,9 @@ pub(crate) fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> std::io:
         libc::sigdelset(&mut all, libc::SIGSEGV);
         libc::sigdelset(&mut all, libc::SIGBUS);
         libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let thread = std::thread::Builder::new().name(name.to_owned()).spawn(run);
+        let value = run();
         libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
-        thread
+        value
     }
 }
 

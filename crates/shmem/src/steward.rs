@@ -9,6 +9,8 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use polyrail::internal::without_signals;
+
 use crate::job::Job;
 use crate::{life, lock};
 
@@ -21,19 +23,6 @@ pub struct Steward {
     is_alert: AtomicBool,
     is_dismissed: AtomicBool,
     thread: Mutex<Option<JoinHandle<()>>>,
-}
-
-/// A thread that is started meanwhile takes no signals, so that they reach the program's threads.
-pub fn without_signals<T>(run: impl FnOnce() -> T) -> T {
-    // SAFETY: a zeroed set is valid, and the calls only change this thread's mask, which is put back.
-    unsafe {
-        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let value = run();
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
-        value
-    }
 }
 
 impl Steward {

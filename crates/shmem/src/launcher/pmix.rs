@@ -4,8 +4,9 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::io;
 use std::ptr::{NonNull, null, null_mut};
 
+use polyrail::internal::without_signals;
+
 use super::Launcher;
-use crate::steward::without_signals;
 
 const LIBRARIES: [&CStr; 2] = [c"libpmix.so.2", c"libpmix.so"];
 const WHOLE_JOB: u32 = u32::MAX - 1;

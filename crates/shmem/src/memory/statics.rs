@@ -111,7 +111,7 @@ fn find() -> Vec<(Segment, usize)> {
 fn move_to_shared_memory(span: Span, from_file: usize) -> io::Result<OwnedFd> {
     let (file, page) = (SharedMemory::new_file("polyrail-globals", span.len())?, page_size());
     // A signal handler's write between the copy and the mapping would be lost.
-    crate::steward::without_signals(|| {
+    polyrail::internal::without_signals(|| {
         // A large array that has never been touched stays a hole, and takes neither time nor memory.
         let mut entries = vec![0; span.len() / page * 8];
         let at = (span.start().0 / page * 8) as u64;

@@ -19,6 +19,13 @@ pub(super) enum Network {
     Tcp,
 }
 
+impl Network {
+    /// Whether it is reached through reliable connections of the verbs interface.
+    pub fn is_verbs(self) -> bool {
+        matches!(self, Self::InfiniBand | Self::Roce)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Nic {
     pub(super) network: Network,

@@ -158,7 +158,7 @@ struct OfiDomain {
 }
 
 pub(super) fn open(nic: &Nic) -> io::Result<Arc<dyn Domain>> {
-    if matches!(nic.network, Network::InfiniBand | Network::Roce) {
+    if nic.network.is_verbs() {
         environment::prepare_for_verbs();
     }
     let (api, messages) = (Api::get()?, FI_MSG | FI_SEND | FI_RECV);
@@ -182,10 +182,10 @@ pub(super) fn open(nic: &Nic) -> io::Result<Arc<dyn Domain>> {
         most_reading: usize::MAX,
         worth_reading: 4 << 10,
         // The others may serve a read in software, which checks the key only at its start.
-        keys_revoke: matches!(nic.network, Network::InfiniBand | Network::Roce),
+        keys_revoke: nic.network.is_verbs(),
         reconnects: true,
         // RxM goes on using a queue pair that is in error, as after a read through a closed key.
-        recovers: !matches!(nic.network, Network::InfiniBand | Network::Roce),
+        recovers: !nic.network.is_verbs(),
         // After "receiver not ready" it backs off in software.
         wakes_to_retry: nic.network != Network::Efa,
         reaches_gpus,
