@@ -24,7 +24,7 @@ typedef union { char bytes[64]; struct { int process, file, gpu; ino_t inode; };
 
 // For tests to read and set.
 atomic_long stand_in_copy_calls, stand_in_imported_bytes, stand_in_pageable_bytes, stand_in_imports, stand_in_broken;
-atomic_long stand_in_made_synchronous;
+atomic_long stand_in_made_synchronous, stand_in_no_pinning, stand_in_no_exports, stand_in_no_imports;
 
 static pthread_rwlock_t table = PTHREAD_RWLOCK_INITIALIZER;
 static Allocation allocations[MOST_ALLOCATIONS];
@@ -149,6 +149,7 @@ int cuMemAlloc_v2(char **device, size_t len) {
 
 int cuMemHostAlloc(char **host, size_t len, unsigned flags) {
     REQUIRE(depth > 0 && flags == 1 && !pinned);
+    if (stand_in_no_pinning) return OUT_OF_MEMORY;
     *host = pinned = mmap(NULL, pinned_len = len, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     return SUCCESS;
 }
@@ -223,13 +224,14 @@ int cuIpcGetMemHandle(Handle *handle, const char *device) {
     Allocation it = describe(device);
     struct stat file;
     REQUIRE(depth > 0 && it.device == device && fstat(it.file, &file) == 0);
+    if (stand_in_no_exports) return INVALID_VALUE;
     *handle = (Handle){.process = getpid(), .file = it.file, .gpu = it.gpu, .inode = file.st_ino};
     return SUCCESS;
 }
 
 int cuIpcOpenMemHandle_v2(char **device, Handle handle, unsigned flags) {
     REQUIRE(depth > 0 && flags == 1);
-    if (handle.process == getpid()) return INVALID_CONTEXT;
+    if (handle.process == getpid() || stand_in_no_imports) return INVALID_CONTEXT;
     char path[64];
     snprintf(path, sizeof path, "/proc/%d/fd/%d", handle.process, handle.file);
     struct stat status;

@@ -3,10 +3,10 @@
 use polyrail::Settings;
 use polyrail::internal::Endpoint;
 use polyrail_lab::{HOSTILE, Log, Metrics, alone, assert_plain, eventually, http_get};
-use polyrail_store::{ErrorKind, Mount, Store};
+use polyrail_store::{ErrorKind, Master, Mount, Store};
 
 use crate::rig::*;
-use crate::servers::Recipe;
+use crate::servers::{Etcd, Recipe};
 
 const ANY_PORT: &str = "127.0.0.1:0";
 
@@ -82,6 +82,23 @@ fn a_lost_master_is_one_line_for_the_holder_and_one_for_all_calls_and_so_is_its_
         }
         log.assert_has(4, "WARN");
         assert_eq!(http_get(port, "/health").0, 200);
+    });
+}
+
+#[test]
+fn an_outage_of_etcd_is_one_line_for_each_step_down_and_back() {
+    alone(|| {
+        let Some(mut etcd) = Etcd::start() else { return };
+        let (log, master) = (Log::capture(), Master::start(Recipe::with_etcd(&etcd.endpoint).options()).unwrap());
+        eventually("it is elected", || master.is_leader());
+        etcd.process = None;
+        log.assert_has(1, "WARN no longer leading");
+        log.assert_has(1, "WARN cannot renew the lead");
+        log.assert_has(3, "WARN");
+        etcd.restart();
+        eventually("it is elected again", || master.is_leader());
+        log.assert_has(1, "WARN etcd answers again");
+        log.assert_has(4, "WARN");
     });
 }
 

@@ -9,6 +9,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use polyrail_lab::{Log, alone};
+
 use super::library::{Domain, Endpoint, Event, Local, OpId, PeerId, Posted, Registration, Traits};
 use crate::memory::Backing;
 use crate::memory::copy::{Span, copy};
@@ -244,9 +246,14 @@ fn order_back_pressure_and_limits_are_not_assumed() {
 
 #[test]
 fn messages_take_over_where_either_side_cannot_read_or_register() {
-    for flaw in [Flaw::NoReads, Flaw::NoRegions] {
-        assert_eq!([round_trips([flaw, Flaw::None]), round_trips([Flaw::None, flaw])], [[false; 2]; 2]);
-    }
+    alone(|| {
+        let log = Log::capture();
+        for flaw in [Flaw::NoReads, Flaw::NoRegions] {
+            assert_eq!([round_trips([flaw, Flaw::None]), round_trips([Flaw::None, flaw])], [[false; 2]; 2]);
+        }
+        log.assert_has(1, "WARN");
+        log.assert_has(1, "others that it cannot register (see ulimit -l): out of memory");
+    });
 }
 
 #[test]
@@ -256,5 +263,10 @@ fn a_connection_that_stays_broken_gets_a_new_endpoint() {
 
 #[test]
 fn messages_take_over_where_reads_keep_failing() {
-    assert_eq!(round_trips([Flaw::ReadsFail; 2]), [false; 2]);
+    alone(|| {
+        let log = Log::capture();
+        assert_eq!(round_trips([Flaw::ReadsFail; 2]), [false; 2]);
+        // One for each side.
+        log.assert_has(2, "WARN remote reads keep failing, so bytes travel as messages until one works: permission");
+    });
 }

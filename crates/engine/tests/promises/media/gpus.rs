@@ -2,7 +2,7 @@ use std::ffi::CStr;
 use std::sync::atomic::Ordering::SeqCst;
 
 use polyrail::{Atomic, ErrorKind, Rights, Stride};
-use polyrail_lab::{alone, eventually};
+use polyrail_lab::{Log, alone, eventually};
 
 use crate::support::*;
 
@@ -160,6 +160,29 @@ mod stand_in {
             far.revoke();
             eventually("the mapping is closed", || counter(c"stand_in_imports") == 0);
         });
+    }
+
+    /// Moves bytes to a neighbour and back with the stand-in's `switch` on, and expects this one line in the log.
+    fn assert_falls_back(switch: Option<&CStr>, line: &str) {
+        let (log, pair) = (Log::capture(), Rail::HOST.pair());
+        switch.inspect(|switch| cuda::stand_in(switch).store(1, SeqCst));
+        let (local, far) = pair.buffers(Memory::Caller, 8 * MIB);
+        let mut round = 0..;
+        // A new lane's first slices are too short to be lent.
+        eventually("it has fallen back", || {
+            Pair::round_trip(&pair.peer, &local, &far, round.next().unwrap());
+            round.start > 2 && !log.lines("").is_empty()
+        });
+        log.assert_has(1, "");
+        log.assert_has(1, line);
+    }
+
+    #[test]
+    fn each_slower_path_still_moves_the_bytes_and_logs_one_line() {
+        on!(Medium::OldGpu, || assert_falls_back(None, "the CUDA driver is older than 12.8"));
+        on!(Medium::Gpu, || assert_falls_back(Some(c"stand_in_no_pinning"), "pageable buffers, since cuMemHostAlloc"));
+        on!(Medium::Gpu, || assert_falls_back(Some(c"stand_in_no_exports"), "within this host: cuIpcGetMemHandle"));
+        on!(Medium::Gpu, || assert_falls_back(Some(c"stand_in_no_imports"), "copied directly: cuIpcOpenMemHandle"));
     }
 
     #[test]
