@@ -42,6 +42,7 @@ impl Stride {
 pub struct Batch {
     writes: bool,
     ranges: Arc<Ranges>,
+    trailer: Option<Arc<Ranges>>,
     pub(crate) ends: Ends,
     signal: Option<AtomicOp>,
     notification: Option<Arc<[u8]>>,
@@ -96,6 +97,7 @@ impl Batch {
         Self {
             writes: false,
             ranges: Arc::default(),
+            trailer: None,
             ends: Ends::default(),
             signal: None,
             notification: None,
@@ -168,6 +170,24 @@ impl Batch {
         }))
     }
 
+    /// Adds a short range to a read's trailer, which the peer reads only after all the other ranges. It suits a word
+    /// that says whether those were still valid, and behind a small read it costs no round trip.
+    #[doc(hidden)]
+    pub fn push_trailing(
+        &mut self,
+        local: &Region,
+        at: usize,
+        remote: &RemoteRegion,
+        offset: u64,
+        len: usize,
+    ) -> Result<()> {
+        if self.writes {
+            return Err(Error::new(ErrorKind::Invalid, "only a read can have a trailer"));
+        }
+        let wanted = (&local.memory, at as u64, remote, offset, len as u64);
+        extend(self.trailer.get_or_insert_default(), &mut self.ends, false, [Ok(wanted)])
+    }
+
     /// Sets or clears the notification that the peer gets once the data, and any signal, are in place.
     pub fn set_notification(&mut self, message: Option<&[u8]>) -> Result<()> {
         self.notification = message.map(notification).transpose()?;
@@ -212,7 +232,7 @@ impl Batch {
 
     /// Whether it writes, and all its ranges, if it has nothing that needs a peer.
     pub(crate) fn as_copy(&self) -> Option<(bool, Slice)> {
-        let is_plain = self.signal.is_none() && self.notification.is_none() && !self.ordered;
+        let is_plain = self.trailer.is_none() && self.signal.is_none() && self.notification.is_none() && !self.ordered;
         is_plain.then(|| (self.writes, Slice::whole(Arc::clone(&self.ranges))))
     }
 
@@ -220,6 +240,7 @@ impl Batch {
         let ranges = Arc::clone(&self.ranges);
         Job {
             work: if self.writes { Work::Write(ranges) } else { Work::Read(ranges) },
+            trailer: self.trailer.clone(),
             signal: self.signal,
             notification: self.notification.clone(),
             unhurried: self.unhurried,
@@ -235,21 +256,31 @@ impl Batch {
 
     #[inline]
     fn extend<'a>(&mut self, wanted: impl IntoIterator<Item = Result<Wanted<'a>>>) -> Result<()> {
-        let ranges = Arc::make_mut(&mut self.ranges);
-        let before = ranges.bytes();
-        let added = wanted.into_iter().try_for_each(|wanted| {
-            let wanted = wanted?;
-            let range = check(self.writes, wanted)?;
-            self.ends.note_remote(wanted.2)?;
-            self.ends.note_local(wanted.0)?;
-            if ranges.bytes().checked_add(range.len).is_none() {
-                return Err(Error::new(ErrorKind::Limit, "the batch's total length overflows"));
-            }
-            ranges.push(range);
-            Error::check_limit("the batch's number of ranges", ranges.count(), MAX_BATCH_RANGES)
-        });
-        added.inspect_err(|_| ranges.truncate(before))
+        extend(&mut self.ranges, &mut self.ends, self.writes, wanted)
     }
+}
+
+#[inline]
+fn extend<'a>(
+    ranges: &mut Arc<Ranges>,
+    ends: &mut Ends,
+    writes: bool,
+    wanted: impl IntoIterator<Item = Result<Wanted<'a>>>,
+) -> Result<()> {
+    let ranges = Arc::make_mut(ranges);
+    let before = ranges.bytes();
+    let added = wanted.into_iter().try_for_each(|wanted| {
+        let wanted = wanted?;
+        let range = check(writes, wanted)?;
+        ends.note_remote(wanted.2)?;
+        ends.note_local(wanted.0)?;
+        if ranges.bytes().checked_add(range.len).is_none() {
+            return Err(Error::new(ErrorKind::Limit, "the batch's total length overflows"));
+        }
+        ranges.push(range);
+        Error::check_limit("the batch's number of ranges", ranges.count(), MAX_BATCH_RANGES)
+    });
+    added.inspect_err(|_| ranges.truncate(before))
 }
 
 #[inline]

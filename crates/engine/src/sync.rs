@@ -1,5 +1,6 @@
 //! Locks that outlive a panic, threads, and ways to wait.
 
+use std::cell::Cell;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, TryLockError};
 use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
@@ -16,8 +17,16 @@ pub(crate) struct Spin {
     pub lost_core: bool,
 }
 
+thread_local! {
+    /// The moment grows while nobody takes this thread's yields, since each then only delays the next poll.
+    static MOMENT: Cell<Duration> = const { Cell::new(Spin::SHORTEST_MOMENT) };
+}
+
 impl Spin {
-    const MOMENT: Duration = Duration::from_nanos(1200);
+    const SHORTEST_MOMENT: Duration = Duration::from_nanos(1200);
+    const LONGEST_MOMENT: Duration = Duration::from_micros(8);
+    /// A yield that is shorter than this ran no other thread.
+    const UNTAKEN: Duration = Duration::from_micros(3);
     const TIME_SLICE: Duration = Duration::from_micros(700);
     /// A library may move a lane's whole window, which holds some 4 ms, within one call.
     const WINDOWS: Duration = Duration::from_millis(12);
@@ -30,11 +39,17 @@ impl Spin {
     pub fn turn(&mut self, progress: bool, now: Duration) {
         if progress {
             *self = Self::new(now);
-        } else if now >= self.yielded_at + Self::MOMENT {
+        } else if now >= self.yielded_at + MOMENT.get() {
             let yielding = Instant::now();
             std::thread::yield_now();
-            (self.yielded_at, self.lost_core) = (now, yielding.elapsed() >= Self::TIME_SLICE);
+            let took = yielding.elapsed();
+            (self.yielded_at, self.lost_core) = (now, took >= Self::TIME_SLICE);
+            MOMENT.set(Self::next_moment(MOMENT.get(), took));
         }
+    }
+
+    fn next_moment(moment: Duration, yield_took: Duration) -> Duration {
+        if yield_took < Self::UNTAKEN { (moment + moment / 8).min(Self::LONGEST_MOMENT) } else { Self::SHORTEST_MOMENT }
     }
 
     /// Whether it is time to sleep instead.

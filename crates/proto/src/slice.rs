@@ -103,6 +103,11 @@ impl Slice {
         self.bytes
     }
 
+    /// Whether it was cut from this very batch.
+    pub fn is_of(&self, batch: &Arc<Ranges>) -> bool {
+        Arc::ptr_eq(&self.batch, batch)
+    }
+
     /// Its ranges, with the first and last trimmed to fit.
     pub fn ranges(&self) -> impl Iterator<Item = Range> {
         let (mut skip, mut left) = (self.skip, self.bytes);

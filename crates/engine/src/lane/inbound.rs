@@ -1,6 +1,8 @@
 //! The target's end of a lane: it checks each request, applies it and answers, in order.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::fence;
 use std::time::Duration;
 
 use polyrail_proto::handshake::Guest;
@@ -201,6 +203,8 @@ impl Inbound {
                 pull(channel, loans, &mut self.payload, &shared.crew)?
             }
             RequestFrame::Read(extents) => {
+                // A trailer's bytes must be no older than those of the read before it.
+                fence(Acquire);
                 self.accept(table, extents, Rights::Read);
                 if self.payload.failure.is_none() {
                     self.stage = Stage::Sending(id, tx.carriage(channel, &mut self.payload));

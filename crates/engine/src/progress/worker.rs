@@ -67,7 +67,7 @@ impl Worker {
                     Source::Stop => return,
                 }
             }
-            let (progress, now) = (self.drive(shared), shared.now());
+            let (progress, now) = self.drive(shared);
             if !progress && now < self.contested_until {
                 self.stop_spinning(shared, now);
             }
@@ -93,23 +93,22 @@ impl Worker {
         self.held.push((lane, spin));
     }
 
-    /// Gives each lane a turn. Returns whether any made progress.
-    fn drive(&mut self, shared: &Shared) -> bool {
+    /// Gives each lane a turn. Returns whether any made progress, and the time.
+    fn drive(&mut self, shared: &Shared) -> (bool, Time) {
         // Polling for one lane's bulk would hold up the others, whose ports wake us when they have work.
-        let (mut any, alone) = (false, self.held.len() == 1);
-        for (lane, spin) in &mut self.held {
-            if lane.custody.holder() != Holder::Worker {
-                continue;
-            } else if lane.run(shared) {
-                let now = shared.now();
+        let (mut any, alone, mut latest) = (false, self.held.len() == 1, None);
+        for (lane, spin) in self.held.iter_mut().filter(|(lane, _)| lane.custody.holder() == Holder::Worker) {
+            let progress = lane.run(shared);
+            let now = *latest.insert(shared.now());
+            if progress {
                 (any, *spin) = (true, Spin::new(now));
                 shared.attendant.offer(shared, lane, now);
-            } else if spin.is_over_unless(shared.now(), || alone && lane.awaits_bulk()) {
+            } else if spin.is_over_unless(now, || alone && lane.awaits_bulk()) {
                 lane.sleep(shared, Holder::Worker);
             }
         }
         self.held.retain(|(lane, _)| lane.custody.holder() == Holder::Worker);
-        any
+        (any, latest.unwrap_or_else(|| shared.now()))
     }
 }
 

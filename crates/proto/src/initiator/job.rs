@@ -38,11 +38,13 @@ pub enum Order {
     Flush,
 }
 
-/// A transfer to carry out: the work, then the signal, then the notification.
+/// A transfer to carry out: the work, then the trailer, then the signal, then the notification.
 #[derive(Clone, Debug, Default)]
 #[allow(missing_docs)]
 pub struct Job {
     pub work: Work,
+    /// Ranges that the target reads only after all of a read's others, such as the words that vouch for those.
+    pub trailer: Option<Arc<Ranges>>,
     pub signal: Option<AtomicOp>,
     pub notification: Option<Arc<[u8]>>,
     pub order: Order,

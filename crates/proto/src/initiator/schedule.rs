@@ -135,14 +135,14 @@ impl<T> Initiator<T> {
         if transfer.out == 1 {
             transfer.lane = Some(lane.id);
         }
-        let chain = transfer.can_chain(&op);
+        let chain = transfer.chain_behind(&op);
         if lane.push(now, Some((id, class)), op, false) {
             self.actions.push_back(Action::Send(lane.id));
         }
         if let Some(flight) = lane.flights.back_mut().filter(|_| transfer.unhurried) {
             flight.unhurried = matches!(flight.op, Op::Notify(_));
         }
-        while chain && let Some(step) = transfer.next_step() {
+        for step in std::iter::from_fn(|| transfer.next_step()).take(chain) {
             lane.push(now, Some((id, class)), step, true);
         }
         self.queues.file(id, transfer, true);

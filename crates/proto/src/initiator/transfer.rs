@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::job::{Cause, Effect, Job, Op, Order, Outcome, Output, Work};
 use super::lane::Class;
-use crate::slice::{ALWAYS_COPIED, MAX_SLICE_RANGES, Slice};
+use crate::slice::{ALWAYS_COPIED, MAX_SLICE_RANGES, Ranges, Slice};
 use crate::wire::{AtomicOp, Place, Reply, Status};
 use crate::{LaneId, RegionId, Time};
 
@@ -32,6 +32,9 @@ pub(super) struct Transfer<T> {
     query: Option<Op>,
     /// Regions that were read without a copy. They must still be registered after the last byte has landed.
     unconfirmed: BTreeSet<RegionId>,
+    trailer: Option<Arc<Ranges>>,
+    /// What is left of it.
+    trailing: Vec<Slice>,
     signal: Option<AtomicOp>,
     notification: Option<Arc<[u8]>>,
     /// Requests on lanes that can still touch local memory.
@@ -74,6 +77,8 @@ impl<T> Transfer<T> {
             retries: Vec::new(),
             query,
             unconfirmed: BTreeSet::new(),
+            trailing: job.trailer.iter().cloned().map(Slice::whole).filter(|slice| slice.bytes() > 0).collect(),
+            trailer: job.trailer,
             signal: job.signal,
             notification: job.notification,
             out: 0,
@@ -106,7 +111,8 @@ impl<T> Transfer<T> {
     }
 
     fn has_steps(&self) -> bool {
-        self.query.is_some() || !self.unconfirmed.is_empty() || self.signal.is_some() || self.notification.is_some()
+        let has_reads = self.query.is_some() || !self.unconfirmed.is_empty() || !self.trailing.is_empty();
+        has_reads || self.signal.is_some() || self.notification.is_some()
     }
 
     /// The class of the request that it could send now. Its steps follow its data one by one.
@@ -129,17 +135,27 @@ impl<T> Transfer<T> {
         Some(if self.writes { Op::Write(slice) } else { Op::Read(slice) })
     }
 
-    /// Whether `op` is all of a copied write, so that the steps can ride behind it and save a round trip each.
-    pub fn can_chain(&self, op: &Op) -> bool {
-        matches!(op, Op::Write(slice) if slice.bytes() == self.bytes && self.bytes <= ALWAYS_COPIED)
+    /// How many steps can ride behind `op` and save a round trip each, which takes it to be all the data, and copied.
+    pub fn chain_behind(&self, op: &Op) -> usize {
+        match op {
+            Op::Write(slice) | Op::Read(slice) if slice.bytes() < self.bytes || self.bytes > ALWAYS_COPIED => 0,
+            Op::Write(_) => usize::MAX,
+            // A read may have to be repeated, which a trailer can be too, but not a signal that frees its source.
+            Op::Read(_) => usize::from(!self.trailing.is_empty()),
+            _ => 0,
+        }
     }
 
     pub fn next_step(&mut self) -> Option<Op> {
-        let step = if self.unconfirmed.is_empty() {
+        let step = if !self.unconfirmed.is_empty() {
+            Op::Confirm(std::iter::from_fn(|| self.unconfirmed.pop_first()).take(MAX_SLICE_RANGES).collect())
+        } else if let Some(mut rest) = self.trailing.pop() {
+            let slice = rest.split_front(ALWAYS_COPIED);
+            self.trailing.extend((rest.bytes() > 0).then_some(rest));
+            Op::Read(slice)
+        } else {
             let query = self.query.take();
             query.or_else(|| self.signal.take().map(Op::Atomic)).or_else(|| self.notification.take().map(Op::Notify))?
-        } else {
-            Op::Confirm(std::iter::from_fn(|| self.unconfirmed.pop_first()).take(MAX_SLICE_RANGES).collect())
         };
         self.out += 1;
         Some(step)
@@ -148,6 +164,7 @@ impl<T> Transfer<T> {
     /// Takes back a request that is known not to have been carried out in full.
     pub fn put_back(&mut self, op: Op) {
         match op {
+            Op::Read(slice) if self.trailer.as_ref().is_some_and(|it| slice.is_of(it)) => self.trailing.push(slice),
             Op::Write(slice) | Op::Read(slice) => self.retries.push(slice),
             Op::Confirm(regions) => self.unconfirmed.extend(regions.iter()),
             Op::Atomic(signal) => self.signal = Some(signal),

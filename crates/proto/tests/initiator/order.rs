@@ -1,10 +1,12 @@
 //! Ordered transfers, flushes, and the steps that follow data.
 
-use polyrail_proto::initiator::{Cause, Effect, Job, Order, Outcome};
+use polyrail_proto::LaneId;
+use polyrail_proto::initiator::{Cause, Effect, Job, Op, Order, Outcome, Work};
+use polyrail_proto::pairing::{Failure, FailureKind};
 use polyrail_proto::slice::ALWAYS_COPIED;
 use polyrail_proto::wire::{Reply, Status};
 
-use crate::rig::{Rig, write};
+use crate::rig::{Rig, range, write};
 
 fn flush() -> Job {
     Job { order: Order::Flush, deadline: write(0, Order::Any).deadline, ..Job::default() }
@@ -12,6 +14,38 @@ fn flush() -> Job {
 
 fn failed_by(cause: Cause) -> Outcome {
     Err((Cause::EarlierFailed(Box::new(cause)), Effect::Untouched))
+}
+
+/// Instant replies make its lane so fast that a megabyte is one slice.
+fn warm_rig() -> Rig {
+    let mut rig = Rig::with_rails([1, 1]);
+    rig.submit("warm-up", write(64 << 20, Order::Any));
+    while rig.outcomes.is_empty() {
+        let sent = rig.sent();
+        rig.reply(&sent, Reply::ok(0));
+    }
+    rig
+}
+
+/// A read, a trailer of four bytes, and a notification.
+fn trailed_read(bytes: u64) -> Job {
+    let (work, trailer, notification) = (Work::Read(range(bytes)), Some(range(4)), Some([0].into()));
+    Job { work, trailer, notification, ..write(0, Order::Any) }
+}
+
+/// Takes what the lanes have to send, with the length of each read and zero for anything else.
+fn take_reads(rig: &mut Rig) -> (Vec<(LaneId, u64)>, Vec<u64>) {
+    let len = |op: &Op| if let Op::Read(slice) = op { slice.bytes() } else { 0 };
+    rig.requests().iter().map(|(lane, request)| ((*lane, request.id), len(&request.op))).unzip()
+}
+
+#[track_caller]
+fn assert_rounds(rig: &mut Rig, rounds: &[&[u64]]) {
+    for expected in rounds {
+        let (sent, reads) = take_reads(rig);
+        assert_eq!(reads, *expected);
+        rig.reply(&sent, Reply::ok(0));
+    }
 }
 
 #[test]
@@ -82,13 +116,7 @@ fn a_cancelled_flush_leaves_its_report_to_the_next() {
 
 #[test]
 fn a_notification_rides_only_behind_a_write_that_is_copied() {
-    // Instant replies make the lane so fast that either write is one slice.
-    let mut rig = Rig::with_rails([1, 1]);
-    rig.submit("warm-up", write(64 << 20, Order::Any));
-    while rig.outcomes.is_empty() {
-        let sent = rig.sent();
-        rig.reply(&sent, Reply::ok(0));
-    }
+    let mut rig = warm_rig();
     for (name, bytes, rounds) in [("copied", ALWAYS_COPIED, &[2][..]), ("not copied", ALWAYS_COPIED + 1, &[1, 1])] {
         rig.submit(name, Job { notification: Some([0].into()), ..write(bytes, Order::Any) });
         for requests in rounds {
@@ -97,5 +125,33 @@ fn a_notification_rides_only_behind_a_write_that_is_copied() {
             rig.reply(&sent, Reply::ok(0));
         }
         assert!(rig.outcomes[name].is_ok());
+    }
+}
+
+#[test]
+fn a_trailer_rides_only_behind_a_read_that_is_copied_and_a_notification_behind_none() {
+    let mut rig = warm_rig();
+    rig.submit("copied", trailed_read(ALWAYS_COPIED));
+    assert_rounds(&mut rig, &[&[ALWAYS_COPIED, 4], &[0]]);
+    rig.submit("not copied", trailed_read(ALWAYS_COPIED + 1));
+    assert_rounds(&mut rig, &[&[ALWAYS_COPIED + 1], &[4], &[0]]);
+    assert!(rig.outcomes["copied"].is_ok() && rig.outcomes["not copied"].is_ok());
+}
+
+#[test]
+fn a_trailer_still_follows_its_read_after_their_lane_has_failed() {
+    for (answered, again) in [(0, &[100, 4][..]), (1, &[4])] {
+        let mut rig = Rig::with_rails([2, 2]);
+        rig.submit("read", trailed_read(100));
+        let sent = rig.sent();
+        rig.reply(&sent[..answered], Reply::ok(0));
+        rig.close(sent[0].0, Failure::new(FailureKind::Lost, "cut"));
+        rig.settle();
+        let (sent, mut reads) = take_reads(&mut rig);
+        reads.retain(|len| *len > 0);
+        assert_eq!(reads, again);
+        rig.reply(&sent, Reply::ok(0));
+        assert_rounds(&mut rig, &[&[0]]);
+        assert!(rig.outcomes["read"].is_ok());
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use polyrail_proto::initiator::{Action, Initiator, Job, Order, Outcome, TransferId, Work};
+use polyrail_proto::initiator::{Action, Initiator, Job, Order, Outcome, Request, TransferId, Work};
 use polyrail_proto::pairing::{Failure, FailureKind, Route, Topology};
 use polyrail_proto::slice::{Range, Ranges};
 use polyrail_proto::wire::Reply;
@@ -31,10 +31,14 @@ pub struct Rig {
     pub closing: Option<Vec<(LaneId, Failure)>>,
 }
 
-pub fn write(bytes: u64, order: Order) -> Job {
+pub fn range(bytes: u64) -> Arc<Ranges> {
     let mut ranges = Ranges::default();
     ranges.push(Range { local: 0, local_region: 1, region: 1, offset: 0, len: bytes });
-    Job { work: Work::Write(Arc::new(ranges)), order, deadline: Duration::from_secs(3600), ..Job::default() }
+    Arc::new(ranges)
+}
+
+pub fn write(bytes: u64, order: Order) -> Job {
+    Job { work: Work::Write(range(bytes)), order, deadline: Duration::from_secs(3600), ..Job::default() }
 }
 
 impl Rig {
@@ -119,10 +123,14 @@ impl Rig {
 
     /// Takes what the lanes have to send, as lane and request number.
     pub fn sent(&mut self) -> Vec<(LaneId, u64)> {
+        self.requests().into_iter().map(|(lane, request)| (lane, request.id)).collect()
+    }
+
+    pub fn requests(&mut self) -> Vec<(LaneId, Request)> {
         let take = |&lane: &LaneId| {
             let mut requests = Vec::new();
             self.initiator.take_requests(lane, &mut requests);
-            requests.into_iter().map(move |request| (lane, request.id))
+            requests.into_iter().map(move |request| (lane, request))
         };
         self.lanes.keys().flat_map(take).collect()
     }

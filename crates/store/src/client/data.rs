@@ -225,9 +225,12 @@ impl Data {
     pub fn read(&mut self, context: &Context, buffers: &mut Buffers, reads: &[Read], attempt: u32) -> Vec<Outcome> {
         let mut round = Round::new(context, reads.len(), READ_PATIENCE, attempt);
         let read = buffers.staging(&mut self.staging).and_then(|staging| {
-            let used = read_bytes(&self.sites, &mut round, buffers, staging, reads);
+            let mut legs = Legs::new(Batch::read);
+            let used = plan_bytes(&self.sites, &mut legs, &mut round, buffers, staging, reads);
             let stamps = self.stamps.at_least(&context.engine, used.len() * STAMP)?;
-            check_stamps(&self.sites, &mut round, stamps, &used)?;
+            plan_stamps(&self.sites, &mut legs, stamps, &used)?;
+            legs.run(&mut round, || {});
+            check_stamps(&mut round, stamps, &used)?;
             let mut whole = reads.iter().zip(&round.outcomes).filter(|(_, outcome)| outcome.is_ok());
             whole.try_for_each(|(read, _)| buffers.unstage(&read.spans, staging))
         });
@@ -248,15 +251,16 @@ impl Data {
     }
 }
 
-/// Returns the pieces that were read, each with its object.
-fn read_bytes<'p>(
-    sites: &Sites,
+/// Returns the pieces that are to be read, each with its object.
+fn plan_bytes<'s, 'p>(
+    sites: &'s Sites,
+    legs: &mut Legs<'s>,
     round: &mut Round,
     buffers: &Buffers,
     staging: &Region,
     reads: &[Read<'p>],
 ) -> Vec<(usize, &'p Piece)> {
-    let (mut legs, mut used) = (Legs::new(Batch::read), Vec::with_capacity(reads.len()));
+    let mut used = Vec::with_capacity(reads.len());
     for (object, read) in reads.iter().enumerate() {
         let mut last = None;
         for span in buffers.spans(&read.spans) {
@@ -272,21 +276,21 @@ fn read_bytes<'p>(
             }
         }
     }
-    legs.run(round, || {});
     used.retain(|(object, _)| round.outcomes[*object].is_ok());
     used
 }
 
-/// A stamp is zeroed before its piece's space is reused and never comes back. So one that is still there, after all
-/// the bytes have landed, shows that they were the object's.
-fn check_stamps(sites: &Sites, round: &mut Round, landing: &Region, used: &[(usize, &Piece)]) -> Result<()> {
-    let mut legs = Legs::new(Batch::read);
+fn plan_stamps<'s>(sites: &'s Sites, legs: &mut Legs<'s>, landing: &Region, used: &[(usize, &Piece)]) -> Result<()> {
     for (index, (object, piece)) in used.iter().enumerate() {
-        let site = sites.get(piece.site)?;
-        let at = u64::from(piece.slot) * STAMP as u64;
-        legs.batch(site, *object).push(landing, index * STAMP, &site.stamps, at, STAMP)?;
+        let (site, at) = (sites.get(piece.site)?, u64::from(piece.slot) * STAMP as u64);
+        legs.batch(site, *object).push_trailing(landing, index * STAMP, &site.stamps, at, STAMP)?;
     }
-    legs.run(round, || {});
+    Ok(())
+}
+
+/// A stamp is zeroed before its piece's space is reused and never comes back. So one that is still there, after all
+/// the piece's bytes have been read, shows that they were the object's.
+fn check_stamps(round: &mut Round, landing: &Region, used: &[(usize, &Piece)]) -> Result<()> {
     let mut stamps = vec![[0; STAMP]; used.len()];
     landing.read_into(0, stamps.as_flattened_mut())?;
     for ((object, piece), stamp) in used.iter().zip(stamps) {

@@ -93,6 +93,7 @@ macro_rules! suite {
                 ordering:
                     a_flush_ends_after_everything_before_it
                     an_ordered_write_lands_after_earlier_ones_and_holds_back_later_ones
+                    a_trailer_is_never_older_than_the_bytes_before_it
                     a_failure_stops_ordered_writes_until_a_flush_reports_it
                     too_many_active_transfers_slow_the_caller_and_fail_none;
                 peers:

@@ -1,4 +1,4 @@
-//! Flush, ordered batches and the limit on active transfers.
+//! Flush, ordered batches, trailers and the limit on active transfers.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
@@ -41,6 +41,33 @@ pub fn an_ordered_write_lands_after_earlier_ones_and_holds_back_later_ones(rail:
             done(pair.peer.flush());
             far.assert_pieces(seed, &[Piece { at: len - 16, seed: seed + 1, from: 0, len: 16 }]);
         }
+    }
+}
+
+/// A writer keeps counting up in the source, first in the word that the trailer reads and then in all the others.
+pub fn a_trailer_is_never_older_than_the_bytes_before_it(rail: Rail) {
+    let (pair, writer) = (rail.pair(), rail.setup().start());
+    for words in [1, 1500, 40_000] {
+        let (local, far) = pair.buffers(Memory::Caller, 8 * words + 8);
+        let (peer, counts) =
+            (writer.meet(&pair.remote.card).unwrap(), Buffer::new(&writer, Memory::Memfd, local.len(), 0));
+        let count = |round: u64| {
+            // All of a word's bytes are alike, so that a torn one still shows its age.
+            counts.write_from(0, &vec![round.min(255) as u8; counts.len()]).unwrap();
+            done(peer.write(&counts, 0, &far, 0, 8));
+            done(peer.write(&counts, 8, &far, 8, 8 * words));
+        };
+        let (mut read, mut landed) = (Batch::read(), vec![0; local.len()]);
+        read.push_trailing(&local, 0, &far, 0, 8).unwrap();
+        read.push(&local, 8, &far, 8, 8 * words).unwrap();
+        count(0);
+        repeat_during(count, || {
+            while usize::from(landed[0]) < scaled(60) {
+                done(pair.peer.submit(&read));
+                local.read_into(0, &mut landed).unwrap();
+                assert!(landed[..8].iter().min() >= landed[8..].iter().max());
+            }
+        });
     }
 }
 
