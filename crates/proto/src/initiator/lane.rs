@@ -11,8 +11,8 @@ use crate::slice::ALWAYS_COPIED;
 use crate::target::MAX_UNSETTLED;
 use crate::{LaneId, Time};
 
-/// A fabric copies a short slice through messages, at several times the cost of lending it. So a lane that is new or
-/// short of processor time is never held to less than this.
+/// A fabric copies a short slice through messages, at several times the cost of lending it. So a rail that is new or
+/// short of processor time is never held to less than three of these.
 const WORTH_LENDING: u64 = 2 * ALWAYS_COPIED;
 
 /// Small transfers go first, and have a window of their own so that neither class starves the other.
@@ -52,6 +52,8 @@ pub(super) struct Lane {
     pub tier: Tier,
     /// Kept free of bulk.
     pub spare: bool,
+    /// How many pairs, its own included, use the more crowded of its two rails.
+    pub crowd: u64,
     pub state: State,
     pub dialled_at: Time,
     pub opened_at: Option<Time>,
@@ -71,6 +73,7 @@ impl Lane {
             pair: Some(pair),
             tier,
             spare,
+            crowd: 1,
             state: State::Dialling { give_up },
             dialled_at: now,
             opened_at: None,
@@ -96,13 +99,18 @@ impl Lane {
     pub fn slice(&self) -> u64 {
         match self.tier {
             Tier::Host => self.pace.slice(16 << 20),
-            Tier::Fabric => self.pace.slice(4 << 20).max(WORTH_LENDING),
+            Tier::Fabric => self.pace.slice(4 << 20).max(self.least_window().min(WORTH_LENDING)),
             _ => self.pace.slice(1 << 20),
         }
     }
 
     fn window(&self) -> u64 {
-        self.pace.window().max(if self.tier == Tier::Fabric { 3 * WORTH_LENDING } else { 0 })
+        self.pace.window().max(self.least_window())
+    }
+
+    /// A rail's lanes share it, or together they would overflow a slow rail's queue and hold up every transfer's tail.
+    fn least_window(&self) -> u64 {
+        if self.tier == Tier::Fabric { 3 * WORTH_LENDING / self.crowd } else { 0 }
     }
 
     pub fn has_room(&self, class: Class, bytes: u64) -> bool {

@@ -104,6 +104,7 @@ impl<T> Initiator<T> {
         self.dispatch(now);
         if std::mem::take(&mut self.replan) {
             self.dial(now);
+            self.count_crowds();
         }
     }
 

@@ -86,6 +86,11 @@ impl<T> Initiator<T> {
         }
     }
 
+    pub(super) fn count_crowds(&mut self) {
+        let crowds = self.pairing.crowds();
+        self.lanes.iter_mut().for_each(|lane| lane.crowd = lane.pair.map_or(1, |pair| crowds[pair]));
+    }
+
     /// The lanes that a class may use: those of the best tier, without the spare for bulk, and without those on
     /// trial. Each condition gives way if it would leave none.
     pub(super) fn eligible(&self, class: Class) -> impl Iterator<Item = (usize, &Lane)> + Clone {

@@ -258,6 +258,13 @@ impl Pairing {
         }
     }
 
+    /// For each pair, how many live pairs use the more crowded of its two rails, and at least one.
+    pub fn crowds(&self) -> Vec<u64> {
+        let mut users = vec![0; self.rails];
+        self.pairs.iter().filter(|pair| pair.up > 0).flat_map(|pair| pair.ends).flatten().for_each(|it| users[it] += 1);
+        self.pairs.iter().map(|pair| pair.ends.map_or(0, |[near, far]| users[near].max(users[far])).max(1)).collect()
+    }
+
     /// Goes back to wanting only the first lanes.
     pub fn narrow(&mut self) {
         self.wide = false;

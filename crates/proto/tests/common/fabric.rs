@@ -61,5 +61,6 @@ impl Fabric {
 
 /// The numbers of a route's local and remote rail.
 pub fn ends(route: &Route) -> [usize; 2] {
-    [&route.local, &route.remote].map(|name| name.parse().expect("rails are named by number"))
+    [&route.local, &route.remote]
+        .map(|name| name.trim_start_matches("efa/").parse().expect("rails are named by number"))
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use fastrand::Rng;
-use polyrail_proto::initiator::{Initiator, Order};
+use polyrail_proto::initiator::{Initiator, Op, Order};
 use polyrail_proto::pairing::{Route, Topology, overlaps};
 use polyrail_proto::wire::{RailInfo, Transport};
 
@@ -191,4 +191,25 @@ fn an_address_that_is_also_ours_is_never_dialled_and_refuses_nothing() {
     (0..500).for_each(|_| rig.tick(4));
     assert!(rig.dials.iter().all(|route| route.remote != "docker"));
     assert!(rig.outcomes.is_empty(), "it gave up on a peer that was only silent: {:?}", rig.outcomes);
+}
+
+#[test]
+fn the_lanes_of_a_fabrics_rail_share_its_least_window() {
+    for (count, slice) in [(1, 128 << 10), (4, 96 << 10)] {
+        let mut fabric = fabric(Wiring::OneSubnet, [count; 2], &mut Rng::with_seed(0));
+        for rail in fabric.rails.iter_mut().flatten() {
+            (rail.transport, rail.name) = (Transport::Ofi, format!("efa/{}", rail.name));
+        }
+        let mut rig = Rig::on(&fabric);
+        rig.initiator.widen(rig.now);
+        rig.settle();
+        rig.submit("bulk", write(1 << 30, Order::Any));
+        let mut dealt = vec![0; count];
+        for (lane, request) in rig.requests() {
+            let Op::Write(written) = request.op else { panic!("{request:?}") };
+            assert_eq!(written.bytes(), slice);
+            dealt[ends(&rig.lanes[&lane])[0]] += slice;
+        }
+        assert_eq!(dealt, vec![384 << 10; count]);
+    }
 }
