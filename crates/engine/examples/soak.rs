@@ -117,12 +117,23 @@ fn typical(samples: &[[Usage; 2]], process: usize) -> Usage {
 
 fn main() {
     let seconds = std::env::args().nth(1).map_or(Some(600), |text| text.parse().ok().filter(|&seconds| seconds >= 20));
-    let seconds: u64 = seconds.expect("the argument is the number of seconds to run, 20 or more");
+    let seconds: u64 = seconds.expect("the first argument is the number of seconds to run, 20 or more");
+    let transport = std::env::args().nth(2).unwrap_or("tcp".into());
+    let layout = match &*transport {
+        "tcp" | "ofi" => Layout::Routed,
+        // On one subnet, UCX 1.13 sends everything through one interface.
+        "ucx" => Layout::Isolated,
+        _ => panic!("the rail between hosts is tcp, ofi or ucx"),
+    };
     let Some(mut lab) = Lab::new() else { std::process::exit(1) };
-    let hosts = [&[200; 4][..], &[300; 3], &[400, 100]].map(|mbits| lab.host(Layout::Routed, mbits));
+    let hosts = [&[200; 4][..], &[300; 3], &[400, 100]].map(|mbits| lab.host(layout, mbits));
+    let setup = |host: usize, port| {
+        let transports = vec!["host".to_owned(), transport.clone()];
+        Setup { transports, ..Setup::at(format!("{}:{port}", hosts[host].address(0))) }
+    };
+    let start = |host: usize, port| Remote::start_in(Node::on(&hosts[host]), &setup(host, port));
     hosts[0].enter();
-    let (engine, steady) = (Setup::on(&hosts[0]).start(), Remote::on(&hosts[1]));
-    let same_port = Setup::at(format!("{}:7000", hosts[2].address(0)));
+    let (engine, steady) = (setup(0, 0).start(), start(1, 0));
     let end = Instant::now() + Duration::from_secs(seconds);
 
     let (mut samples, mut counts) = (Vec::new(), [0; 3]);
@@ -130,8 +141,8 @@ fn main() {
         counts = thread::scope(|scope| {
             let workers = [
                 scope.spawn(|| flap(&hosts, end)),
-                scope.spawn(|| kill_peers(&engine, || Remote::start_in(Node::on(&hosts[2]), &same_port), end)),
-                scope.spawn(|| kill_peers(&engine, || Remote::on(&hosts[0]), end)),
+                scope.spawn(|| kill_peers(&engine, || start(2, 7000), end)),
+                scope.spawn(|| kill_peers(&engine, || start(0, 0), end)),
             ];
             samples = watch(&steady, end);
             workers.map(|worker| worker.join().unwrap())
@@ -139,7 +150,9 @@ fn main() {
     });
 
     let ([flaps, far_kills, near_kills], mib) = (counts, VERIFIED.load(Relaxed) >> 20);
-    println!("{seconds} s: {mib} MiB verified, {flaps} cuts, {far_kills} tcp peers and {near_kills} host peers killed");
+    println!(
+        "{seconds} s: {mib} MiB verified, {flaps} cuts, {far_kills} {transport} peers and {near_kills} host peers killed"
+    );
     let fifth = samples.len() / 5;
     for (process, name) in ["initiator", "steady target"].into_iter().enumerate() {
         let (early, late) = (typical(&samples[fifth..2 * fifth], process), typical(&samples[4 * fifth..], process));
