@@ -359,6 +359,26 @@ class Directory:
     def start(self, target: str, write: bool, ranges: tuple[_Integers, _Integers, _Integers]) -> Job: ...
     def probe(self, target: str, timeout: float) -> int | None: ...
 
+class BlockingBatches:
+    def __new__(cls, *_arguments: object, **_keywords: object) -> Self: ...
+    def _attach(self, directory: Directory) -> None: ...
+    def batch_transfer_sync_write(
+        self,
+        target_hostname: str,
+        buffers: _Integers,
+        peer_buffer_addresses: _Integers,
+        lengths: _Integers,
+        transport_hint: str = "",
+    ) -> int: ...
+    def batch_transfer_sync_read(
+        self,
+        target_hostname: str,
+        buffers: _Integers,
+        peer_buffer_addresses: _Integers,
+        lengths: _Integers,
+        transport_hint: str = "",
+    ) -> int: ...
+
 @final
 class Job:
     def poll(self) -> bool: ...

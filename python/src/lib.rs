@@ -41,7 +41,10 @@ mod _native {
     #[pymodule_export]
     use crate::{
         batch::Batch,
-        compat::{Directory, FileMap, Job, LocalMap, PreparedList, RemoteMap, Request, flatten_triples, read_manifest},
+        compat::{
+            BlockingBatches, Directory, FileMap, Job, LocalMap, PreparedList, RemoteMap, Request, flatten_triples,
+            read_manifest,
+        },
         engine::Engine,
         lifetime::close_all,
         peer::Peer,

@@ -1,6 +1,5 @@
 //! Describing a transfer.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,12 +9,10 @@ use polyrail_proto::limits::{MAX_BATCH_RANGES, MAX_NOTIFICATION_BYTES};
 use polyrail_proto::slice::{Range, Ranges, Slice};
 use polyrail_proto::wire::{AtomicOp, Place};
 
+use crate::locals::Locals;
 use crate::memory::Memory;
 use crate::region::check_local;
 use crate::{Atomic, Error, ErrorKind, Prepared, Region, RemoteRegion, Result, Rights, Word};
-
-/// The local regions that a batch names.
-pub(crate) type Locals = Arc<BTreeMap<RegionId, Arc<Memory>>>;
 
 /// Evenly spaced ranges of one region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,8 +67,8 @@ impl Ends {
         } else if self.engine != Some(memory.incarnation) {
             return Err(Error::new(ErrorKind::Invalid, "one batch cannot name the local regions of two engines"));
         }
-        if std::mem::replace(&mut self.last_local, memory.id) != memory.id && !self.locals.contains_key(&memory.id) {
-            Arc::make_mut(&mut self.locals).insert(memory.id, Arc::clone(memory));
+        if std::mem::replace(&mut self.last_local, memory.id) != memory.id {
+            self.locals.add(memory);
         }
         Ok(())
     }

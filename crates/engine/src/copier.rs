@@ -102,7 +102,7 @@ impl Copier {
         // Before the look at its regions, so that whoever revokes one later also looks for this copy.
         self.news.fetch_add(1, SeqCst);
         shared.check_open()?;
-        if let Some(memory) = completion.locals().find(|memory| memory.is_revoked()) {
+        if let Some(memory) = completion.locals.revoked() {
             return Err(stale(memory));
         }
         self.rouse(shared, &mut state).map_err(|error| Error::system("start a thread", error))?;
@@ -215,7 +215,7 @@ impl Copier {
         if self.news.load(SeqCst) == 0 {
             return Vec::new();
         }
-        self.stop_all(shared, &Cause::Deregistered(region), |completion| completion.uses(region))
+        self.stop_all(shared, &Cause::Deregistered(region), |completion| completion.locals.contains(region))
     }
 
     fn stop_all(&self, shared: &Shared, cause: &Cause, which: impl Fn(&Completion) -> bool) -> Vec<Arc<Completion>> {

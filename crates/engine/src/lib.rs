@@ -39,6 +39,7 @@ mod introduction;
 mod lane;
 mod link;
 mod locality;
+mod locals;
 mod media;
 mod memory;
 mod monitor;

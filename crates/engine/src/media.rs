@@ -93,7 +93,7 @@ impl Engine {
         }
         let refusal = || Error::new(ErrorKind::Invalid, "a copy can have no notification, signal or order");
         let (writes, ranges) = batch.as_copy().ok_or_else(refusal)?;
-        let completion = Arc::new(Completion::new(shared.now(), Some(Arc::clone(&batch.ends.locals))));
+        let completion = Arc::new(Completion::new(shared.now(), batch.ends.locals.clone()));
         let deadline = completion.submitted_at.saturating_add(batch.timeout.unwrap_or(shared.settings.timeout));
         let id = shared.copier.submit(shared, writes, ranges, deadline, &completion)?;
         Ok(Transfer { shared: Arc::clone(shared), link: None, id, completion, small: false, value: |_| () })

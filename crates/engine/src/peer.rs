@@ -142,7 +142,7 @@ impl Peer {
 
     fn start<T>(&self, job: Job, batch: Option<&Batch>, value: fn(&Output) -> T) -> Result<Transfer<T>> {
         self.shared.origin.check()?;
-        let locals = batch.map(|batch| Arc::clone(&batch.ends.locals));
+        let locals = batch.map(|batch| batch.ends.locals.clone()).unwrap_or_default();
         let completion = Arc::new(Completion::new(self.shared.now(), locals));
         let timeout = batch.and_then(|batch| batch.timeout).unwrap_or(self.timeout);
         let id = self.link.submit(&self.shared, job, timeout, &completion)?;

@@ -6,13 +6,12 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
+use polyrail_proto::Time;
 use polyrail_proto::initiator::{Cause, Output, TransferId};
-use polyrail_proto::{RegionId, Time};
 
 use crate::Result;
-use crate::batch::Locals;
 use crate::link::Link;
-use crate::memory::Memory;
+use crate::locals::Locals;
 use crate::shared::Shared;
 use crate::sync::{Spin, Wakers, lock, sleep_until};
 
@@ -20,22 +19,14 @@ use crate::sync::{Spin, Wakers, lock, sleep_until};
 #[derive(Debug)]
 pub(crate) struct Completion {
     pub submitted_at: Time,
-    locals: Option<Locals>,
+    pub locals: Locals,
     ended: OnceLock<(Result<Output>, Time)>,
     wakers: Mutex<Wakers>,
 }
 
 impl Completion {
-    pub fn new(submitted_at: Time, locals: Option<Locals>) -> Self {
+    pub fn new(submitted_at: Time, locals: Locals) -> Self {
         Self { submitted_at, locals, ended: OnceLock::new(), wakers: Mutex::default() }
-    }
-
-    pub fn locals(&self) -> impl Iterator<Item = &Arc<Memory>> {
-        self.locals.iter().flat_map(|locals| locals.values())
-    }
-
-    pub fn uses(&self, region: RegionId) -> bool {
-        self.locals.as_ref().is_some_and(|locals| locals.contains_key(&region))
     }
 
     pub fn has_ended(&self) -> bool {

@@ -55,7 +55,7 @@ enum Progress {
 }
 
 /// Local addresses, remote addresses and lengths.
-type Ranges<'py> = (Bound<'py, PyAny>, Bound<'py, PyAny>, Bound<'py, PyAny>);
+pub type Ranges<'py> = (Bound<'py, PyAny>, Bound<'py, PyAny>, Bound<'py, PyAny>);
 
 #[pymethods]
 impl Directory {
@@ -65,7 +65,7 @@ impl Directory {
     }
 
     /// Moves (local addresses, remote addresses, lengths), and returns when that has ended.
-    fn transfer(
+    pub fn transfer(
         &self,
         py: Python<'_>,
         target: PyBackedStr,

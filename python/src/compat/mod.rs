@@ -1,6 +1,7 @@
 //! The drop-ins' edge: NIXL and Mooncake name memory by raw address, and the engine by region and offset.
 
 pub mod address_map;
+mod blocking;
 mod directory;
 mod files;
 mod local;
@@ -8,6 +9,7 @@ mod manifest;
 mod remote;
 mod request;
 
+pub use blocking::BlockingBatches;
 pub use directory::{Directory, Job};
 pub use files::FileMap;
 pub use local::LocalMap;

@@ -117,6 +117,7 @@ impl Link {
                     }
                 }
                 Action::End(completion, outcome) => {
+                    let is_last = own_bulk.is_none() && !state.initiator.has_actions();
                     drop(state);
                     let result = outcome.map_err(|(cause, effect)| Error::ended(&self.name, &cause, effect));
                     let now = shared.now();
@@ -124,6 +125,9 @@ impl Link {
                         meter.ended(now.saturating_sub(completion.submitted_at), result.is_err());
                     }
                     completion.end(result, now);
+                    if is_last {
+                        return;
+                    }
                 }
                 // Under the lock, so that a later `Close` finds the lane.
                 Action::Dial(id, route) => match self.dial(shared, &state.card, id, &route) {
@@ -185,7 +189,7 @@ impl Link {
             let submitted = self.report(shared, |state, now| {
                 // Both are checked under the lock that closing and deregistering take to find what to cancel.
                 shared.check_open()?;
-                if let Some(memory) = completion.locals().find(|memory| memory.is_revoked()) {
+                if let Some(memory) = completion.locals.revoked() {
                     return Err(stale(memory));
                 }
                 let has_room = state.initiator.active() < MAX_ACTIVE_TRANSFERS;
@@ -211,7 +215,7 @@ impl Link {
     /// Cancels the transfers that use a local region, and returns them.
     pub fn cancel_users_of(self: &Arc<Self>, shared: &Shared, region: RegionId) -> Vec<Arc<Completion>> {
         let users = self.report(shared, |state, now| {
-            let users = state.initiator.transfers().filter(|(_, completion)| completion.uses(region));
+            let users = state.initiator.transfers().filter(|(_, completion)| completion.locals.contains(region));
             let users: Vec<_> = users.map(|(id, completion)| (id, Arc::clone(completion))).collect();
             users.iter().rev().for_each(|(id, _)| state.initiator.cancel(now, *id, Cause::Deregistered(region)));
             users

@@ -19,7 +19,7 @@ impl<T> Initiator<T> {
         let id = self.next_transfer;
         self.next_transfer += 1;
         self.wake(now);
-        let mut transfer = Transfer::new(job, token);
+        let mut transfer = Box::new(Transfer::new(job, token));
         if let Some((failure, _)) = self.verdict.as_ref().filter(|_| transfer.order != Order::Flush) {
             transfer.fail(Cause::Unreachable(failure.clone()));
         }
@@ -138,6 +138,6 @@ impl<T> Initiator<T> {
                 self.close(at, Failure::new(FailureKind::Retired, "closed to end a transfer"));
             }
         }
-        self.next_due = self.transfers.values().map(due).min().unwrap_or(Time::MAX);
+        self.next_due = self.transfers.values().map(|transfer| due(transfer)).min().unwrap_or(Time::MAX);
     }
 }

@@ -49,7 +49,7 @@ pub struct Initiator<T> {
     /// Why the peer cannot be reached, and when that was found.
     verdict: Option<(Failure, Time)>,
 
-    transfers: BTreeMap<TransferId, Transfer<T>>,
+    transfers: BTreeMap<TransferId, Box<Transfer<T>>>,
     next_transfer: TransferId,
     sequence: Sequence,
     /// No transfer has a deadline or a stage of stopping before this.
@@ -98,6 +98,11 @@ impl<T> Initiator<T> {
         self.actions.pop_front()
     }
 
+    /// Whether [`Initiator::poll`] has anything.
+    pub fn has_actions(&self) -> bool {
+        !self.actions.is_empty()
+    }
+
     /// Acts on the events reported since the last call.
     pub fn advance(&mut self, now: Time) {
         self.send_fences(now);
@@ -119,8 +124,9 @@ impl<T> Initiator<T> {
 
     /// When [`Initiator::tick`] is next needed, if no event comes first.
     pub fn next_tick(&self, now: Time) -> Option<Time> {
-        // On a common beat, so that one wake-up serves all of an engine's peers.
-        let beat = |tick: Duration| now + tick - Duration::from_nanos((now.as_nanos() % tick.as_nanos()) as u64);
+        // On a common beat, so that one wake-up serves all of an engine's peers. Each tick divides a second.
+        let beat =
+            |tick: Duration| now + tick - Duration::from_nanos((now.subsec_nanos() % tick.subsec_nanos()).into());
         if !self.transfers.is_empty() {
             Some(beat(BUSY_TICK))
         } else if self.is_in_use(now) || self.lanes.iter().any(|lane| !lane.is_up()) {

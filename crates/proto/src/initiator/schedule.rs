@@ -49,7 +49,7 @@ impl Queues {
     }
 
     /// Moves the barrier, and queues the transfers that it lets go.
-    pub fn unblock<T>(&mut self, barrier: Option<TransferId>, transfers: &mut BTreeMap<TransferId, Transfer<T>>) {
+    pub fn unblock<T>(&mut self, barrier: Option<TransferId>, transfers: &mut BTreeMap<TransferId, Box<Transfer<T>>>) {
         if let Some(from) = std::mem::replace(&mut self.blocked_from, barrier) {
             for (id, transfer) in transfers.range_mut(from..barrier.unwrap_or(TransferId::MAX)) {
                 self.file(*id, transfer, true);

@@ -8,6 +8,7 @@ import polyrail
 from mooncake import _setup
 from mooncake._jobs import DONE, FAILED, Jobs, log_failure
 from mooncake._setup import InnerTransferEngine, log
+from polyrail import _native
 
 __all__ = ["InnerTransferEngine", "Read", "TransferEngine", "TransferNotify", "TransferOpcode", "Write"]
 
@@ -41,7 +42,7 @@ class TransferNotify:
         return cls(message[4:end], message[end:])
 
 
-class TransferEngine:
+class TransferEngine(_native.BlockingBatches):
     """One Polyrail engine, behind Mooncake's calls. As in Mooncake, `transport_hint` has no effect."""
 
     TransferOpcode = TransferOpcode
@@ -58,6 +59,7 @@ class TransferEngine:
             if metadata_server != "P2PHANDSHAKE":
                 raise polyrail.InvalidError(f"the metadata server must be P2PHANDSHAKE, not {metadata_server!r}")
             self._inner = _setup.start(local_hostname, protocol, device_name)
+            self._attach(self._inner.directory)
         except polyrail.Error as error:
             return log_failure("initialize", error)
         return 0
@@ -198,39 +200,8 @@ class TransferEngine:
     ) -> int:
         return self.batch_transfer_sync(target_hostname, (buffer,), (peer_buffer_address,), (length,), opcode, notify)
 
-    def batch_transfer_sync_write(
-        self,
-        target_hostname: str,
-        buffers: Column,
-        peer_buffer_addresses: Column,
-        lengths: Column,
-        transport_hint: str = "",
-    ) -> int:
-        # This and the read are the calls that servers repeat, so they save themselves the frame of `_move`.
-        try:
-            directory = (self._inner or _uninitialized()).directory
-            directory.transfer(target_hostname, True, (buffers, peer_buffer_addresses, lengths), None)
-        except polyrail.Error as error:
-            return log_failure("a transfer", error)
-        return 0
-
-    def batch_transfer_sync_read(
-        self,
-        target_hostname: str,
-        buffers: Column,
-        peer_buffer_addresses: Column,
-        lengths: Column,
-        transport_hint: str = "",
-    ) -> int:
-        try:
-            directory = (self._inner or _uninitialized()).directory
-            directory.transfer(target_hostname, False, (buffers, peer_buffer_addresses, lengths), None)
-        except polyrail.Error as error:
-            return log_failure("a transfer", error)
-        return 0
-
     # Every batch call takes arrays as well as lists.
-    batch_transfer_sync_write_arrays = batch_transfer_sync_write
+    batch_transfer_sync_write_arrays = _native.BlockingBatches.batch_transfer_sync_write
 
     def batch_transfer_sync(
         self,
@@ -251,6 +222,11 @@ class TransferEngine:
         except polyrail.Error as error:
             return log_failure("a transfer", error)
         return 0
+
+    def _failed(self, error: BaseException) -> int:
+        if isinstance(error, polyrail.Error):
+            return log_failure("a transfer", error)
+        raise error
 
     # Asynchronous transfers, which give an id, or 0 if they are refused
 
