@@ -104,7 +104,10 @@ impl Context {
             None => fixed.push(("TLS", "self".to_owned())),
             Some(nic) if over_tcp => {
                 fixed.extend([("TLS", "tcp".to_owned()), ("NET_DEVICES", nic.device.clone())]);
-                fixed.push((if version < (1, 17) { "RX_SEG_SIZE" } else { "TCP_RX_SEG_SIZE" }, TCP_SEGMENT.to_owned()));
+                let named = |old, new| if version < (1, 17) { old } else { new };
+                fixed.push((named("RX_SEG_SIZE", "TCP_RX_SEG_SIZE"), TCP_SEGMENT.to_owned()));
+                // A blocking connect holds up every lane, and aborts the process if its peer closes at that moment.
+                fixed.push((named("CONN_NB", "TCP_CONN_NB"), "y".to_owned()));
             }
             Some(nic) => {
                 defaults.push(("TLS", if may_reach_gpus { "rc,cuda_copy" } else { "rc" }));
