@@ -1,6 +1,8 @@
 """The manual points only at what exists."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -37,3 +39,7 @@ def test_the_guarantees_name_real_tests():
     named = re.findall(r"`([a-z]+(?:_[a-z0-9]+){3,})_?…?`", (ROOT / "docs/guarantees.md").read_text())
     assert len(named) > 50
     assert [name for name in named if name not in code] == []
+
+
+def test_the_chart_shows_the_current_figures():
+    assert subprocess.run([sys.executable, ROOT / "scripts/chart.py", "--check"]).returncode == 0

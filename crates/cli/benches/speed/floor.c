@@ -1,6 +1,6 @@
 /* What the kernel and memory allow with no engine in the way: scattered blocks, no headers, no checks.
  * floor MODE BLOCK_BYTES THREADS [ADDRESS [CONGESTION_CONTROL]]
- * Modes: memcpy and cma alone; writev or splice against sink; ping against pong. It prints GB/s or microseconds. */
+ * Modes: memcpy, cma and bounce alone; writev or splice against sink; ping against pong. It prints GB/s or microseconds. */
 #define _GNU_SOURCE
 #include <arpa/inet.h>
 #include <fcntl.h>
@@ -102,10 +102,29 @@ static int round_trips(void) {
     return printf("%.2f\n", SECONDS / trips * 1e6) < 0;
 }
 
+/* A round trip between two cores, with a cache line for each way. */
+static _Alignas(128) _Atomic long asked, answered;
+
+static void *echo(void *unused) {
+    for (;;)
+        if (answered != asked) answered = asked;
+    return unused;
+}
+
+static int bounces(void) {
+    pthread_t other;
+    MUST(!pthread_create(&other, 0, echo, 0));
+    long trips = 0;
+    for (double end = now() + SECONDS; trips % 64 || now() < end;)
+        for (asked = ++trips; answered != trips;) {}
+    return printf("%.2f\n", SECONDS / trips * 1e6) < 0;
+}
+
 int main(int argc, char **argv) {
     MUST(argc >= 4);
     mode = argv[1], block = atol(argv[2]), address = argv[4], congestion = argc > 5 ? argv[5] : 0;
     if (MODE("ping") || MODE("pong")) return round_trips();
+    if (MODE("bounce")) return bounces();
     long threads = atol(argv[3]), steps = 0;
     if (!address) theirs = pool();
     if (MODE("cma") && !(child = fork())) return alarm(30), pause();

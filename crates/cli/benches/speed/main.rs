@@ -76,6 +76,10 @@ impl Pair {
     }
 }
 
+fn local_floor(mode: &str, size: u32, threads: u32) -> f64 {
+    output(Command::new(FLOOR).args([mode, &size.to_string(), &threads.to_string()])).trim().parse().unwrap()
+}
+
 fn polyrail(host: &Host) -> Command {
     let mut command = host.command(env!("CARGO_BIN_EXE_polyrail"));
     command.env("POLYRAIL_TOKEN", "benchmark");
@@ -113,9 +117,12 @@ fn latency() {
     let pair = Pair::new(Layout::Routed, &[UNSHAPED], Some(&[UNSHAPED]));
     let alone = Pair::new(Layout::Routed, &[UNSHAPED], None);
     let write = |pair: &Pair| pair.bench("--size 8 --pool 1M --ranges 1 --in-flight 1 --seconds 1", "latency_us")[1];
-    let [floor, tcp, host] = medians(|| [pair.floor(["ping", "pong"], 8, 1, None), write(&pair), write(&alone)]);
-    header(&["Floor's round trip, µs", "8-byte write over TCP", "On one host"]);
-    println!("| {floor:.1} | {tcp:.1} ({:.2} times) | {host:.1} |", tcp / floor);
+    let [floor, tcp, bounce, host] = medians(|| {
+        [pair.floor(["ping", "pong"], 8, 1, None), write(&pair), local_floor("bounce", 8, 2), write(&alone)]
+    });
+    header(&["Path", "Floor's round trip, µs", "8-byte write"]);
+    println!("| TCP | {floor:.1} | {tcp:.1} ({:.2} times) |", tcp / floor);
+    println!("| One host | {bounce:.2} | {host:.1} |");
 }
 
 fn host() {
@@ -123,11 +130,9 @@ fn host() {
     header(&["Memory", "Ranges", "Floor, GB/s", "Read", "Write"]);
     for (memory, mode) in [("caller", "cma"), ("engine", "memcpy")] {
         for (name, size) in SIZES {
-            let floor =
-                |threads| output(Command::new(FLOOR).args([mode, &size.to_string(), threads])).trim().parse().unwrap();
             let [floor, read, write] = medians(|| {
                 let [read, write] = pair.gigabytes(&format!("--size {size} --memory {memory} --seconds 0.6"));
-                [f64::max(floor("1"), floor("2")), read, write]
+                [local_floor(mode, size, 1).max(local_floor(mode, size, 2)), read, write]
             });
             println!(
                 "| {memory}'s | {name} | {floor:.2} (`{mode}`) | {} | {} |",
