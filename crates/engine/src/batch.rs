@@ -44,6 +44,8 @@ pub struct Batch {
     signal: Option<AtomicOp>,
     notification: Option<Arc<[u8]>>,
     pub(crate) timeout: Option<Duration>,
+    /// The timeout runs from the last progress, not from the submission.
+    pub(crate) timeout_is_idle: bool,
     ordered: bool,
     unhurried: bool,
 }
@@ -99,6 +101,7 @@ impl Batch {
             signal: None,
             notification: None,
             timeout: None,
+            timeout_is_idle: false,
             ordered: false,
             unhurried: false,
         }
@@ -202,6 +205,15 @@ impl Batch {
     /// Sets the time from each submission to its deadline.
     pub fn set_timeout(&mut self, timeout: Duration) {
         self.timeout = Some(timeout);
+        self.timeout_is_idle = false;
+    }
+
+    /// Replaces the deadline. The transfer times out once, for this long, the peer has acknowledged none of its bytes
+    /// and none of the transfers queued ahead of it. A write is acknowledged in slices, of 16 to 64 KiB on a slow link.
+    #[doc(hidden)]
+    pub fn set_idle_timeout(&mut self, timeout: Duration) {
+        self.timeout = Some(timeout);
+        self.timeout_is_idle = true;
     }
 
     /// Makes the transfer, and all submitted to the peer after it, start only when every earlier one has ended.
@@ -242,6 +254,7 @@ impl Batch {
             notification: self.notification.clone(),
             unhurried: self.unhurried,
             order: if self.ordered { Order::After } else { Order::Any },
+            idle_timeout: self.timeout.filter(|_| self.timeout_is_idle),
             places: self.ends.places,
             ..Job::default()
         }

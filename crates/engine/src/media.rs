@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::gpu::{self, Allocation, Gpu};
 use crate::memory::{Backing, Medium, file};
@@ -94,7 +95,9 @@ impl Engine {
         let refusal = || Error::new(ErrorKind::Invalid, "a copy can have no notification, signal or order");
         let (writes, ranges) = batch.as_copy().ok_or_else(refusal)?;
         let completion = Arc::new(Completion::new(shared.now(), batch.ends.locals.clone()));
-        let deadline = completion.submitted_at.saturating_add(batch.timeout.unwrap_or(shared.settings.timeout));
+        // A copy can be stopped only between two chunks, when it has just made progress.
+        let timeout = if batch.timeout_is_idle { Some(Duration::MAX) } else { batch.timeout };
+        let deadline = completion.submitted_at.saturating_add(timeout.unwrap_or(shared.settings.timeout));
         let id = shared.copier.submit(shared, writes, ranges, deadline, &completion)?;
         Ok(Transfer { shared: Arc::clone(shared), link: None, id, completion, small: false, value: |_| () })
     }

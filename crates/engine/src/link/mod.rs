@@ -193,6 +193,9 @@ impl Link {
                     return Err(stale(memory));
                 }
                 let has_room = state.initiator.active() < MAX_ACTIVE_TRANSFERS;
+                if !has_room && job.idle_timeout.is_some() {
+                    job.deadline = job.deadline.max(state.initiator.progressed_at().saturating_add(timeout));
+                }
                 if !has_room && now >= job.deadline {
                     return Err(Error::ended(&self.name, &Cause::TimedOut, Effect::Untouched));
                 }

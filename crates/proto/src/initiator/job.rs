@@ -1,6 +1,7 @@
 //! What goes into an initiator and what comes out.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::pairing::{Failure, Route};
 use crate::slice::{Ranges, Slice};
@@ -51,6 +52,8 @@ pub struct Job {
     /// The reply to its notification is in no hurry.
     pub unhurried: bool,
     pub deadline: Time,
+    /// Replaces the deadline: the transfer times out once it has made no progress for this long.
+    pub idle_timeout: Option<Duration>,
     /// Where its local and its remote memory are.
     pub places: [Place; 2],
 }
@@ -168,5 +171,5 @@ pub struct Delivery {
     /// Zero if the request failed, or was no slice.
     pub bytes: u64,
     /// From dealing the request to its lane.
-    pub took: std::time::Duration,
+    pub took: Duration,
 }

@@ -63,6 +63,8 @@ pub(super) struct Lane {
     pub next_id: u64,
     /// Requests below this number have been handed to the rail.
     pub taken: u64,
+    /// It has carried some of a transfer since the last tick.
+    pub delivered: bool,
     in_flight: [u64; 2],
 }
 
@@ -82,6 +84,7 @@ impl Lane {
             flights: VecDeque::new(),
             next_id: 0,
             taken: 0,
+            delivered: false,
             in_flight: [0; 2],
         }
     }
@@ -145,6 +148,14 @@ impl Lane {
             op: flight.op.clone(),
         }));
         self.taken = self.next_id;
+    }
+
+    /// Bytes have come. On a stream they belong to the oldest request, and on a fabric to any.
+    pub fn heard(&mut self, now: Time) {
+        self.watch.heard(now);
+        if self.tier != Tier::Fabric && self.flights.front().is_some_and(|flight| matches!(flight.op, Op::Read(_))) {
+            self.delivered = true;
+        }
     }
 
     /// Removes the flight that a reply names, if the rail has taken it.

@@ -15,10 +15,14 @@ const DRAIN: Duration = Duration::from_millis(100);
 
 impl<T> Initiator<T> {
     /// Starts a transfer. The caller keeps to the limit on how many are [`active`](Initiator::active).
-    pub fn submit(&mut self, now: Time, job: Job, token: T) -> TransferId {
+    pub fn submit(&mut self, now: Time, mut job: Job, token: T) -> TransferId {
         let id = self.next_transfer;
         self.next_transfer += 1;
         self.wake(now);
+        if let Some(timeout) = job.idle_timeout {
+            job.deadline = now.saturating_add(timeout);
+            self.idle.timeouts.insert(id, timeout);
+        }
         let mut transfer = Box::new(Transfer::new(job, token));
         if let Some((failure, _)) = self.verdict.as_ref().filter(|_| transfer.order != Order::Flush) {
             transfer.fail(Cause::Unreachable(failure.clone()));
@@ -84,6 +88,7 @@ impl<T> Initiator<T> {
             return false;
         }
         let Some(transfer) = self.transfers.remove(&id) else { return false };
+        self.idle.timeouts.remove(&id);
         if self.used_at.is_some() {
             self.used_at = Some(now);
         }

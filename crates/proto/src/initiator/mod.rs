@@ -6,6 +6,7 @@
 
 mod dialling;
 mod failover;
+mod idle;
 mod job;
 mod lane;
 mod lifecycle;
@@ -21,6 +22,7 @@ use std::time::Duration;
 pub use job::{Action, Cause, Delivery, Effect, Job, Op, Order, Outcome, Output, Request, TransferId, Work};
 
 use self::failover::Unfenced;
+use self::idle::IdleTimeouts;
 use self::lane::{Lane, State};
 use self::order::Sequence;
 use self::schedule::Queues;
@@ -57,6 +59,7 @@ pub struct Initiator<T> {
     /// `None` before the first transfer, and after shutting down.
     used_at: Option<Time>,
     queues: Queues,
+    idle: IdleTimeouts,
 
     unfenced: Vec<Unfenced>,
     /// When the latest request that has been answered was sent.
@@ -85,6 +88,7 @@ impl<T> Initiator<T> {
             next_due: Time::MAX,
             used_at: None,
             queues: Queues::default(),
+            idle: IdleTimeouts::default(),
             unfenced: Vec::new(),
             answered: Time::ZERO,
             caution: Duration::ZERO,
@@ -116,6 +120,7 @@ impl<T> Initiator<T> {
     /// Acts on the passing of time, and advances. `path_works` asks whether the network has acknowledged everything
     /// sent on a lane, or has bytes waiting on it.
     pub fn tick(&mut self, now: Time, path_works: impl FnMut(LaneId) -> bool) {
+        self.put_off_idle_deadlines(now);
         self.expire_transfers(now);
         self.examine_lanes(now, path_works);
         self.tend_pairs(now);
@@ -148,7 +153,7 @@ impl<T> Initiator<T> {
         let Some(at) = self.position(lane) else { return };
         match self.lanes[at].state {
             State::Dialling { .. } => self.dial_connected(at),
-            _ => self.lanes[at].watch.heard(now),
+            _ => self.lanes[at].heard(now),
         }
     }
 
@@ -164,6 +169,10 @@ impl<T> Initiator<T> {
         let unasked = WireError::Malformed("reply to no request");
         let lane = self.lane_mut(lane).ok_or(unasked.clone())?;
         let (pair, flight) = (lane.pair, lane.land(now, id).ok_or(unasked)?);
+        if let (Some((transfer, _)), Status::Ok) = (flight.transfer, reply.status) {
+            lane.delivered = true;
+            self.idle.note_progress(transfer);
+        }
         self.answered = self.answered.max(flight.sent_at);
         let bytes = match (&flight.op, reply.status) {
             (Op::Write(slice) | Op::Read(slice), Status::Ok) => slice.bytes(),

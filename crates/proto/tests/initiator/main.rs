@@ -3,6 +3,7 @@
 mod ending;
 #[path = "../common/fabric.rs"]
 mod fabric;
+mod idle;
 mod lanes;
 mod order;
 mod places;
