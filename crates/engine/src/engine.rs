@@ -55,11 +55,8 @@ impl EngineBuilder {
 
     /// Starts the engine and its threads.
     pub fn start(self) -> Result<Engine> {
-        let settings = self.settings.map_or_else(Settings::from_env, Ok)?;
+        let settings = self.settings.map_or_else(Settings::from_env, Ok)?.checked()?;
         Error::check_limit("the engine name's length", self.name.as_ref().map_or(0, String::len), MAX_NAME_BYTES)?;
-        if settings.token.as_deref() == Some("") {
-            return Err(Error::new(ErrorKind::Invalid, "the token is empty"));
-        }
         let endpoint = Endpoint::open_or_warn(settings.metrics.as_deref())?;
         let incarnation = getrandom::u64().map_err(|error| Error::new(ErrorKind::System, error.to_string()))?;
         let poller = Poller::new().map(Arc::new).map_err(|error| Error::system("start the engine", error))?;

@@ -29,6 +29,7 @@ mod atomic;
 mod batch;
 mod card;
 mod copier;
+mod descriptors;
 mod embedding;
 mod engine;
 mod error;
@@ -40,6 +41,7 @@ mod lane;
 mod link;
 mod locality;
 mod locals;
+mod machine;
 mod media;
 mod memory;
 mod monitor;
@@ -85,7 +87,10 @@ pub mod limits {
 /// What the other crates share with the engine. None of it is stable.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::descriptors::raise_descriptor_limit;
+    pub use crate::machine::{is_from_this_machine, machine_id};
     pub use crate::monitor::{Endpoint, Page, Publication, Source, is_plain, plain};
+    pub use crate::settings::clean_token;
     pub use crate::sync::without_signals;
 }
 

@@ -12,7 +12,7 @@ const LOG: &str = "POLYRAIL_LOG";
 /// Applies a variable's text to the settings, or says what is wrong with it.
 type Reader = fn(&mut Settings, &str) -> std::result::Result<(), String>;
 
-const VARIABLES: [(&str, Reader); 9] = [
+const VARIABLES: [(&str, Reader); 10] = [
     ("POLYRAIL_TRANSPORTS", |to, text| {
         list(text).map(str::parse).collect::<std::result::Result<_, _>>().map(|all| to.transports = all)
     }),
@@ -22,6 +22,15 @@ const VARIABLES: [(&str, Reader); 9] = [
     }),
     ("POLYRAIL_TOKEN", |to, text| {
         to.token = Some(text.to_owned());
+        Ok(())
+    }),
+    ("POLYRAIL_NO_TOKEN", |to, text| {
+        to.no_token = match text.to_ascii_lowercase().as_str() {
+            "1" | "true" => true,
+            "0" | "false" => false,
+            // The text is not shown, since it may be a token in the wrong variable.
+            _ => return Err("it must be 1, true, 0 or false".to_owned()),
+        };
         Ok(())
     }),
     ("POLYRAIL_ALLOCATOR", |to, text| text.parse().map(|allocator| to.allocator = allocator)),
@@ -60,8 +69,11 @@ pub struct Settings {
     pub transports: Vec<Transport>,
     /// The interfaces, RDMA devices, addresses or subnets to use. Empty: all that are usable.
     pub rails: Vec<String>,
-    /// The cluster's shared secret. It authenticates connections; it does not encrypt them.
+    /// The cluster's shared secret. It authenticates connections; it does not encrypt them. Without one, only this
+    /// machine is admitted. White space around it is ignored.
     pub token: Option<String>,
+    /// Admits every machine that can reach the engine, without a token. It is an error together with a token.
+    pub no_token: bool,
     /// Where [`Engine::allocate`](crate::Engine::allocate) gets memory.
     pub allocator: Allocator,
     /// The deadline of transfers that name none. The variable is in seconds.
@@ -81,6 +93,7 @@ impl Default for Settings {
             transports: Vec::new(),
             rails: Vec::new(),
             token: None,
+            no_token: false,
             allocator: Allocator::default(),
             timeout: Duration::from_secs(30),
             threads: None,
@@ -95,6 +108,7 @@ impl std::fmt::Debug for Settings {
         let mut fields = f.debug_struct("Settings");
         fields.field("transports", &self.transports).field("rails", &self.rails).field("allocator", &self.allocator);
         fields.field("timeout", &self.timeout).field("token", &self.token.as_ref().map(|_| "hidden"));
+        fields.field("no_token", &self.no_token);
         fields.finish_non_exhaustive()
     }
 }
@@ -122,8 +136,26 @@ impl Settings {
         Ok(settings)
     }
 
+    /// The settings as an engine uses them, or why it cannot.
+    pub(crate) fn checked(mut self) -> Result<Self> {
+        self.token = self.token.as_deref().map(clean_token).transpose()?;
+        if self.token.is_some() && self.no_token {
+            let message = "both a token (POLYRAIL_TOKEN) and POLYRAIL_NO_TOKEN (--no-token) are set; choose one";
+            return Err(Error::new(ErrorKind::Invalid, message));
+        }
+        Ok(self)
+    }
+
     pub(crate) fn allows(&self, transport: Transport) -> bool {
         self.transports.is_empty() || self.transports.contains(&transport)
+    }
+}
+
+/// A token without the white space around it, such as the newline that ends a secret's file.
+pub fn clean_token(text: &str) -> Result<String> {
+    match text.trim() {
+        "" => Err(Error::new(ErrorKind::Invalid, "the token is empty")),
+        token => Ok(token.to_owned()),
     }
 }
 

@@ -17,6 +17,7 @@ use super::host::HostRail;
 use super::tcp::TcpRail;
 use super::{Rail, Socket};
 use crate::locality::Sysfs;
+use crate::machine::machine_id;
 use crate::memory::{Backing, Memory};
 use crate::progress::{Key, Poller, Source};
 use crate::sync::lock;
@@ -45,9 +46,8 @@ struct Current {
 
 /// Equal for processes that share a kernel and a network namespace.
 fn host_identity() -> String {
-    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let namespace = std::fs::metadata("/proc/thread-self/ns/net").map_or(0, |link| link.ino());
-    format!("{}/{namespace}", boot.trim())
+    format!("{}/{namespace}", machine_id())
 }
 
 fn locate(usable: &mut [RailInfo], reports: &mut [RailReport]) {
