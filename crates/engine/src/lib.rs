@@ -25,6 +25,7 @@
 compile_error!("Polyrail runs on 64-bit Linux");
 
 mod address;
+mod alias;
 mod atomic;
 mod batch;
 mod card;

@@ -92,9 +92,12 @@ impl Shared {
         if self.closed.load(SeqCst) { Err(Error::closed()) } else { Ok(()) }
     }
 
-    /// Ends all access to a region, by peers and by our own transfers.
+    /// Ends all access to a region and its aliases, by peers and by our own transfers.
     pub fn revoke(&self, memory: &Memory) {
         memory.revoke();
+        for alias in memory.aliases() {
+            self.revoke(&alias);
+        }
         let copies = self.copier.stop_users_of(self, memory.id);
         wait_until(|| copies.iter().all(|completion| completion.has_ended()));
         let links = self.links.all();

@@ -12,7 +12,7 @@ use std::any::Any;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
-use std::sync::{Mutex, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 pub use allocator::Allocator;
 pub(crate) use allocator::Mappable;
@@ -31,7 +31,7 @@ use crate::sync::{lock, wait_until};
 const REVOKED: u64 = 1 << 63;
 
 /// Where a region's bytes are, and what may be done to them.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Backing {
     pub medium: Medium,
     /// An address in that medium. The provenance of a host address has been exposed.
@@ -78,6 +78,10 @@ pub(crate) struct Memory {
     pub backing: Backing,
     pub place: Place,
     pub label: Mutex<String>,
+    /// The region whose registrations with devices this alias uses, instead of having its own.
+    pub registered_as: Option<Arc<Memory>>,
+    /// They are revoked with it.
+    aliases: Mutex<Vec<Weak<Memory>>>,
     /// The number of pins, and `REVOKED`.
     gate: AtomicU64,
 }
@@ -101,6 +105,11 @@ impl Memory {
     pub fn revoke(&self) {
         self.gate.fetch_or(REVOKED, SeqCst);
         wait_until(|| self.gate.load(Acquire) == REVOKED);
+    }
+
+    /// Its aliases. Once it is revoked, no more are added.
+    pub fn aliases(&self) -> Vec<Arc<Memory>> {
+        lock(&self.aliases).iter().filter_map(Weak::upgrade).collect()
     }
 
     pub fn is_revoked(&self) -> bool {

@@ -6,10 +6,10 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, RwLock};
 
 use polyrail_proto::RegionId;
-use polyrail_proto::wire::{Listing, Rights, Status};
+use polyrail_proto::wire::{Listing, Place, Rights, Status};
 
 use super::{Backing, Memory};
-use crate::sync::{read, write};
+use crate::sync::{lock, read, write};
 
 #[derive(Debug, Default)]
 pub(crate) struct Table {
@@ -19,10 +19,46 @@ pub(crate) struct Table {
 
 impl Table {
     pub fn insert(&self, incarnation: u64, backing: Backing, rights: Rights) -> Arc<Memory> {
-        let id = self.last_id.fetch_add(1, SeqCst) + 1;
-        let (label, gate) = (Mutex::default(), AtomicU64::new(0));
         let place = backing.place();
-        let memory = Arc::new(Memory { id, incarnation, rights, backing, place, label, gate });
+        self.add(incarnation, backing, rights, place, None)
+    }
+
+    /// Adds a further name for a region's bytes. `None` if the region has been revoked.
+    pub fn insert_alias(&self, original: &Arc<Memory>, rights: Rights) -> Option<Arc<Memory>> {
+        // Held until the alias is listed, so that whoever revokes the original finds it.
+        let _pin = original.pin()?;
+        // Peers are given a device's key only to read, so an alias that they cannot read needs no key of its own.
+        let registered_as = match rights.allow(Rights::Read) {
+            true => None,
+            false => Some(Arc::clone(original.registered_as.as_ref().unwrap_or(original))),
+        };
+        let alias = self.add(original.incarnation, original.backing.clone(), rights, original.place, registered_as);
+        let mut aliases = lock(&original.aliases);
+        aliases.retain(|other| other.strong_count() > 0);
+        aliases.push(Arc::downgrade(&alias));
+        Some(alias)
+    }
+
+    fn add(
+        &self,
+        incarnation: u64,
+        backing: Backing,
+        rights: Rights,
+        place: Place,
+        registered_as: Option<Arc<Memory>>,
+    ) -> Arc<Memory> {
+        let id = self.last_id.fetch_add(1, SeqCst) + 1;
+        let memory = Arc::new(Memory {
+            id,
+            incarnation,
+            rights,
+            backing,
+            place,
+            label: Mutex::default(),
+            registered_as,
+            aliases: Mutex::default(),
+            gate: AtomicU64::new(0),
+        });
         write(&self.regions).insert(id, Arc::clone(&memory));
         memory
     }

@@ -48,12 +48,13 @@ impl Device {
     /// Registers a region if that has not been tried. `None` once it has been revoked.
     pub fn register<'a>(&self, memory: &'a Memory) -> Option<Registered<'a>> {
         let pin = memory.pin()?;
-        let entry = Arc::clone(lock(&self.registrations).entry(memory.id).or_default());
+        let entry = self.entry(memory);
         entry.get_or_init(|| {
             if !self.domain.traits().takes(memory.backing.medium) {
                 return None;
             }
-            // SAFETY: the region is pinned now, and `forget` drops the registration before revoking it ends.
+            // SAFETY: the region is pinned now, and `forget` drops the registration before revoking it ends. An alias
+            // may leave the registration to its original, which keeps the memory mapped and is revoked after it.
             let registered = unsafe { Arc::clone(&self.domain).register(&memory.backing) };
             let (id, len, nic) = (memory.id, memory.backing.len, &self.nic);
             let warn = |error: &_| {
@@ -68,7 +69,17 @@ impl Device {
         Some(Registered { entry, memory, _pin: pin })
     }
 
-    /// Ends the device's use of a region that has been revoked, and closes its key.
+    /// An alias that shares a registration is listed too, so that `forget` stops the reads into it.
+    fn entry(&self, memory: &Memory) -> Entry {
+        let mut registrations = lock(&self.registrations);
+        let Some(original) = &memory.registered_as else {
+            return Arc::clone(registrations.entry(memory.id).or_default());
+        };
+        let entry = Arc::clone(registrations.entry(original.id).or_default());
+        Arc::clone(registrations.entry(memory.id).or_insert(entry))
+    }
+
+    /// Ends the device's use of a region that has been revoked, and closes its key unless that is another's.
     pub fn forget(&self, region: RegionId) {
         // It stays listed meanwhile, so that a second caller also waits until the device has let go.
         if lock(&self.registrations).contains_key(&region) {

@@ -66,6 +66,10 @@ impl Lender {
         if !self.allowed || payload.mean_span() < device.domain.traits().worth_reading {
             return false;
         }
+        // Revoking such an alias would not close the key that the peer is given.
+        if payload.by_region().any(|(memory, _)| memory.registered_as.is_some()) {
+            return false;
+        }
         let Some(parts) = register(device, payload) else { return false };
         let lent = port.with(tag, Next::Stay, |exchange| {
             let Some(berth) = exchange.berths.get_mut(&tag) else { return Ok(false) };

@@ -257,6 +257,36 @@ fn messages_take_over_where_either_side_cannot_read_or_register() {
 }
 
 #[test]
+fn aliases_that_peers_cannot_read_share_one_registration_and_the_others_close_their_own() {
+    let [(near, _), (far, far_device)] = [Flaw::None; 2].map(start);
+    let local = near.allocate(LEN, Rights::None).unwrap();
+    let region = Arc::new(far.allocate(LEN, Rights::None).unwrap());
+    let keys = || -> Vec<u64> {
+        lock(&KEYS).iter().filter(|(_, span)| span.address == region.as_ptr().addr()).map(|(key, _)| *key).collect()
+    };
+    let peer = near.meet(&far.card()).unwrap();
+    let write_through_new_alias = || {
+        let alias = far.alias(&region, Rights::Write).unwrap();
+        let before = far_device.bytes_read.load(Relaxed);
+        peer.write(&local, 0, &alias.descriptor(), 0, LEN).unwrap().wait().unwrap();
+        assert!(far_device.bytes_read.load(Relaxed) > before);
+    };
+    write_through_new_alias();
+    let first = keys();
+    assert_eq!(first.len(), 1);
+    write_through_new_alias();
+    assert_eq!(keys(), first);
+
+    let readable = far.alias(&region, Rights::Read).unwrap();
+    peer.read(&local, 0, &readable.descriptor(), 0, LEN).unwrap().wait().unwrap();
+    assert_eq!(keys().len(), 2);
+    readable.revoke().unwrap();
+    assert_eq!(keys(), first);
+    region.revoke().unwrap();
+    assert_eq!(keys(), []);
+}
+
+#[test]
 fn a_connection_that_stays_broken_gets_a_new_endpoint() {
     assert_eq!(round_trips([Flaw::BreaksOnce; 2]), [true; 2]);
 }

@@ -114,6 +114,7 @@ macro_rules! suite {
                     a_file_can_be_read_and_its_shrinking_is_an_error
                     unmapped_memory_is_refused_and_an_owner_is_dropped_on_deregistering
                     a_revoked_region_keeps_its_bytes_for_its_owner
+                    an_alias_has_its_own_rights_and_is_revoked_alone_or_with_its_region
                     read_only_memory_can_only_be_a_source
                     overlapping_regions_are_deregistered_in_every_order_under_traffic
                     deregistered_memory_is_given_back_by_both_ends;

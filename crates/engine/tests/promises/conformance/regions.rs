@@ -164,6 +164,39 @@ pub fn a_revoked_region_keeps_its_bytes_for_its_owner(rail: Rail) {
     }
 }
 
+pub fn an_alias_has_its_own_rights_and_is_revoked_alone_or_with_its_region(rail: Rail) {
+    let pair = rail.pair();
+    let engine = &pair.engine;
+    let (ours, far) = pair.buffers(Memory::Caller, 2 * MIB);
+    let region = Arc::new(ours.register_part(engine, 0, ours.len(), Rights::None));
+    let peer_tries = |direction: Direction, region: &Region| {
+        let arguments = (direction, engine.card().to_bytes(), region.descriptor().to_bytes());
+        pair.remote.call(arguments, |site, (direction, card, region)| {
+            let (peer, region) = (site.meet(&card), RemoteRegion::from_bytes(&region).unwrap());
+            outcome(direction.start(&peer, &site.buffers[0], &region)).map_err(|error| format!("{:?}", error.kind()))
+        })
+    };
+    let readable = engine.alias(&region, Rights::Read).unwrap();
+    for seed in [3, 4] {
+        let writable = engine.alias(&region, Rights::Write).unwrap();
+        far.fill(seed);
+        assert_eq!(peer_tries(Direction::Write, &writable), Ok(()));
+        assert_eq!(peer_tries(Direction::Read, &writable), Err("Denied".into()));
+        writable.revoke().unwrap();
+        far.fill(9);
+        assert_eq!(peer_tries(Direction::Write, &writable), Err("Stale".into()));
+        assert_eq!(peer_tries(Direction::Read, &readable), Ok(()));
+        far.assert_holds(seed);
+    }
+    let writable = engine.alias(&region, Rights::Write).unwrap();
+    region.revoke().unwrap();
+    assert_eq!(peer_tries(Direction::Write, &writable), Err("Stale".into()));
+    assert_eq!(peer_tries(Direction::Read, &readable), Err("Stale".into()));
+    fails(ErrorKind::Stale, engine.alias(&region, Rights::Write));
+    fails(ErrorKind::Invalid, rail.setup().start().alias(&region, Rights::Write));
+    ours.assert_holds(4);
+}
+
 pub fn read_only_memory_can_only_be_a_source(rail: Rail) {
     static CONSTANT: [u8; 100 * KIB] = [7; 100 * KIB];
     let pair = rail.pair();
