@@ -283,7 +283,7 @@ fn aliases_that_peers_cannot_read_share_one_registration_and_the_others_close_th
     readable.revoke().unwrap();
     assert_eq!(keys(), first);
     region.revoke().unwrap();
-    assert_eq!(keys(), []);
+    assert!(keys().is_empty());
 }
 
 #[test]
