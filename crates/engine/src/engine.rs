@@ -13,7 +13,7 @@ use polyrail_proto::limits::MAX_NAME_BYTES;
 use polyrail_proto::pairing::{Failure, FailureKind};
 
 use crate::introduction::fetch_card;
-use crate::memory::{Backing, is_writable};
+use crate::memory::{Backing, guard, is_writable};
 use crate::monitor::{Endpoint, Meters, Publication};
 use crate::progress::{Poller, Source, watch_interfaces, work};
 use crate::rail::Roster;
@@ -57,6 +57,7 @@ impl EngineBuilder {
     pub fn start(self) -> Result<Engine> {
         let settings = self.settings.map_or_else(Settings::from_env, Ok)?.checked()?;
         Error::check_limit("the engine name's length", self.name.as_ref().map_or(0, String::len), MAX_NAME_BYTES)?;
+        guard::install();
         let endpoint = Endpoint::open_or_warn(settings.metrics.as_deref())?;
         let incarnation = getrandom::u64().map_err(|error| Error::new(ErrorKind::System, error.to_string()))?;
         let poller = Poller::new().map(Arc::new).map_err(|error| Error::system("start the engine", error))?;
@@ -152,7 +153,8 @@ impl Engine {
     ///
     /// # Safety
     /// The memory must stay mapped as it is until a call that revokes the region returns, so for ever if the handle is
-    /// forgotten.
+    /// forgotten. The one change allowed is to protect its pages or to put inaccessible ones in their place, after which
+    /// requests for them fail with [`ErrorKind::Fault`].
     /// Until then no reference may be in use over bytes that a peer or a transfer is changing.
     pub unsafe fn register_raw(
         &self,

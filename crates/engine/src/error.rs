@@ -43,7 +43,7 @@ pub enum ErrorKind {
     Cancelled,
     /// A transfer that this one was to follow has failed.
     EarlierFailed,
-    /// A region could not be touched: it was unmapped, its file ended or its disk is full, or its GPU failed.
+    /// A region could not be touched: it was unmapped or protected, its file ended or its disk is full, or its GPU failed.
     Fault,
     /// The engine has been closed.
     Closed,
@@ -143,7 +143,7 @@ impl Error {
             Status::Denied => of_region(ErrorKind::Denied, "does not grant the right to this access"),
             Status::OutOfBounds => of_region(ErrorKind::OutOfBounds, "ends before a range of this transfer does"),
             Status::Misaligned => of_region(ErrorKind::Invalid, "has no aligned word at this offset"),
-            Status::Fault => of_region(ErrorKind::Fault, "was unmapped"),
+            Status::Fault => of_region(ErrorKind::Fault, "has pages that were unmapped or protected"),
             Status::EndOfFile => {
                 of_region(ErrorKind::Fault, "was read past the end of its file, which may have shrunk")
             }

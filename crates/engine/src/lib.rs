@@ -21,8 +21,12 @@
 //!
 //! No safe call gives a slice over bytes that a peer can change, and forgetting a handle only leaks.
 
-#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
-compile_error!("Polyrail runs on 64-bit Linux");
+#[cfg(not(all(
+    target_os = "linux",
+    target_pointer_width = "64",
+    any(target_arch = "x86_64", target_arch = "aarch64")
+)))]
+compile_error!("Polyrail runs on 64-bit Linux, on x86-64 and aarch64");
 
 mod address;
 mod alias;

@@ -10,6 +10,7 @@ use polyrail_proto::wire::{AtomicOp, Descriptor, Status};
 
 use crate::error::unreadable;
 use crate::memory::copy::Span;
+use crate::memory::guard::Fault;
 use crate::memory::{Medium, Memory, Move, Pin, carry};
 use crate::shared::Shared;
 use crate::sync::lock;
@@ -102,6 +103,7 @@ impl Region {
         match self.memory.atomic(&op.at(self.memory.id, offset as u64), Rights::None) {
             Ok(old) => Ok(W::from_low_bits(old)),
             Err(Status::Stale) => Err(stale(&self.memory)),
+            Err(Status::Fault) => Err(self.failed("change", Fault.into())),
             Err(Status::NotHostMemory) => {
                 let message = format!("local region {} is not host memory, which an atomic needs", self.memory.id);
                 Err(Error::new(ErrorKind::Invalid, message))
@@ -111,7 +113,7 @@ impl Region {
     }
 
     /// Ends all access and keeps the handle. When it returns, no peer can change the region, no read that saw later
-    /// contents succeeds, and our own transfers that used it have been cancelled and have ended.
+    /// contents succeeds or keeps them, and our own transfers that used it have been cancelled and have ended.
     pub fn revoke(&self) -> Result<()> {
         self.shared.origin.check()?;
         self.shared.revoke(&self.memory);

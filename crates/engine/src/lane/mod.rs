@@ -291,7 +291,12 @@ impl Lane {
                 log::debug!("a lane from {:?} closed: {failure}", guest.name);
                 shared.guests.depart(shared, guest.incarnation, lane, receipts);
             }
-            (_, Some((link, id))) => link.closed(shared, *id, failure),
+            (role, Some((link, id))) => {
+                if let Role::Outbound(Outbound { last_stored: Some(request), .. }) = role {
+                    link.stored_up_to(*id, request);
+                }
+                link.closed(shared, *id, failure);
+            }
             (_, None) => shared.guests.turn_away(shared, self.key, &failure),
         }
     }

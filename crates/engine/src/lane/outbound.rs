@@ -31,6 +31,8 @@ pub(super) struct Outbound {
     /// What the peer has lent for the oldest read, where pulls run in the background. Its reply starts the pull.
     loans: Vec<Loan>,
     pulls: Pulls,
+    /// The last read whose bytes have begun to come.
+    pub last_stored: Option<u64>,
     replies: Vec<(u64, Reply, Vec<u8>)>,
 }
 
@@ -136,6 +138,7 @@ impl Outbound {
                 if header.id == *id && self.stored.is_none() && bytes.is_none_or(|it| it == slice.bytes()) =>
             {
                 self.destination.of_slice(&shared.table, slice);
+                self.last_stored = Some(*id);
                 Ok(slice.bytes())
             }
             _ => Err(WireError::Malformed("data for no read")),

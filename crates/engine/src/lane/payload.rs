@@ -10,7 +10,7 @@ use polyrail_proto::wire::{Extent, Reply, Rights, Status};
 use super::stage::{Stage, Way};
 use crate::gpu::Gpu;
 use crate::memory::copy::Span;
-use crate::memory::{Memory, Move, Table, status_of};
+use crate::memory::{Memory, Move, Table, guard, status_of};
 
 /// A slice's spans, and how far they have been sent or filled. A lane reuses one for each direction.
 #[derive(Default)]
@@ -157,6 +157,15 @@ impl Payload {
         self.failure = Some(Reply { touched: true, ..refusal });
     }
 
+    /// Whether a peer has asked for it, and some of its pages cannot be read.
+    pub fn is_unreadable_for_peer(&self) -> bool {
+        self.guarded
+            && self.by_region().any(|(memory, spans)| {
+                // SAFETY: the spans are the region's, which is host memory and pinned.
+                memory.backing.medium.is_host() && memory.pin().is_some_and(|_pin| !unsafe { guard::can_read(spans) })
+            })
+    }
+
     /// Its spans, grouped by region. Only meaningful before any has been used.
     pub fn by_region(&self) -> impl Iterator<Item = (&Arc<Memory>, &[Span])> {
         let mut start = 0;
@@ -180,7 +189,7 @@ impl Payload {
         touched.inspect_err(|region| self.fail(Status::Stale, *region)).ok()
     }
 
-    /// The kernel could not touch the next span. It may have stored part of it.
+    /// The next span, or one after it, is unmapped or protected. Part of it may have been stored.
     pub fn fault(&mut self) {
         let at = self.regions.iter().find(|(_, end)| *end > self.next).filter(|_| self.guarded);
         self.failure =

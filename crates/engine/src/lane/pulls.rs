@@ -51,7 +51,7 @@ impl Pulls {
         let Some(whole) = stream.channel.puller().map(Puller::finish).transpose()?.flatten() else { return Ok(None) };
         self.0.pop_front();
         stream.rx.moved += bytes;
-        let interrupted = Reply { touched: true, ..Reply::refusal(Status::Interrupted, 0) };
+        let interrupted = Reply { status: Status::Interrupted, value: 0, touched: true, ..reply };
         Ok(Some((id, if whole || reply.status != Status::Ok { reply } else { interrupted })))
     }
 }

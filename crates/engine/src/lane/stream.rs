@@ -7,6 +7,7 @@ use polyrail_proto::wire::{Header, Loan, Reply, Status, WireError};
 
 use super::Payload;
 use crate::memory::copy::{Span, copy};
+use crate::memory::guard::Fault;
 use crate::progress::Crew;
 use crate::rail::{Carriage, Channel};
 
@@ -105,15 +106,19 @@ impl Sender {
         self.bytes.reserve(left);
         let mut room = Span::of_mut(self.bytes.spare_capacity_mut());
         let fill = |spans: &[Span]| {
-            for span in spans {
-                // SAFETY: `access` gives readable spans, and there is room for them all.
-                unsafe { copy(room.split_front(span.len).address, span.address, span.len) };
-            }
+            // SAFETY: `access` gives spans of registered memory, and there is room for them all.
+            spans
+                .iter()
+                .try_for_each(|span| unsafe { copy(room.split_front(span.len).address, span.address, span.len) })
         };
-        if payload.access(fill).is_some() {
-            // SAFETY: that many bytes have just been written.
-            unsafe { self.bytes.set_len(self.bytes.len() + left) };
-            payload.advance(left);
+        match payload.access(fill) {
+            Some(Ok(())) => {
+                // SAFETY: that many bytes have just been written.
+                unsafe { self.bytes.set_len(self.bytes.len() + left) };
+                payload.advance(left);
+            }
+            Some(Err(Fault)) => payload.fault(),
+            None => {}
         }
     }
 
@@ -239,16 +244,20 @@ impl Receiver {
             return;
         }
         let mut from = Span::of(&self.buffered()[..bytes]);
-        payload.access(|spans| {
+        let stored = payload.access(|spans| {
             for span in spans {
                 let part = from.split_front(span.len);
                 // SAFETY: `access` gives writable spans, and `part` lies in our buffer.
-                unsafe { copy(span.address, part.address, part.len) };
+                unsafe { copy(span.address, part.address, part.len) }?;
                 if from.len == 0 {
                     break;
                 }
             }
+            Ok(())
         });
+        if stored == Some(Err(Fault)) {
+            payload.fault();
+        }
         payload.advance(bytes);
         self.consume(bytes);
     }

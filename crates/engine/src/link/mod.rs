@@ -4,6 +4,7 @@ mod driving;
 mod journal;
 mod registry;
 mod reporting;
+mod zeroing;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -21,6 +22,7 @@ use polyrail_proto::{LaneId, RegionId, Time};
 pub(crate) use registry::Links;
 
 use self::journal::Journal;
+use self::zeroing::zero_destinations;
 use crate::lane::{Broken, Holder, Lane, Reach};
 use crate::monitor::{PeerMeter, RailMeter};
 use crate::progress::nanos;
@@ -116,6 +118,8 @@ impl Link {
                         _ => lane.custody.rouse(&shared.poller),
                     }
                 }
+                // Under the lock, so that neither the transfer's end nor a deregistration of its memory comes first.
+                Action::Zero(slices) => zero_destinations(&shared.table, &slices),
                 Action::End(completion, outcome) => {
                     let is_last = own_bulk.is_none() && !state.initiator.has_actions();
                     drop(state);
@@ -293,6 +297,10 @@ impl Link {
                 Ok(())
             })
         })
+    }
+
+    pub fn stored_up_to(&self, lane: LaneId, request: u64) {
+        lock(&self.state).initiator.stored_up_to(lane, request);
     }
 
     pub fn faulted(&self, shared: &Shared, lane: LaneId, request: u64, status: Status) {

@@ -1,9 +1,12 @@
 //! The only code that loads from or stores to bytes that a peer may be changing.
 //!
 //! A plain or volatile copy that races is undefined in Rust. These copies are opaque assembly, which behaves as
-//! relaxed atomic accesses to single bytes would: the result may be torn, and nothing worse.
+//! relaxed atomic accesses to single bytes would: the result may be torn, and nothing worse. A page that
+//! is unmapped or protected makes a copy fail.
 
 use std::ptr::with_exposed_provenance_mut;
+
+use super::guard::{Fault, call};
 
 /// A run of bytes, laid out as the kernel's `iovec`.
 #[derive(Clone, Copy, Debug)]
@@ -38,95 +41,98 @@ impl Span {
 /// Copies `len` bytes. The ranges may overlap.
 ///
 /// # Safety
-/// `from` must be readable and `to` writable for `len` bytes, and no reference may be in use over `to`.
+/// Both ranges must be ours to use, such as registered memory, and no reference may be in use over `to`.
 #[inline]
-pub(crate) unsafe fn copy(to: usize, from: usize, len: usize) {
-    let memmove = libc::memmove as unsafe extern "C" fn(_, _, _) -> _;
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: the caller vouches for the ranges, and the call follows the C convention that the clobbers declare.
-    unsafe {
-        std::arch::asm!("call {}", in(reg) memmove, in("rdi") to, in("rsi") from, in("rdx") len, clobber_abi("C"));
-    }
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: as above.
-    unsafe {
-        std::arch::asm!("blr {}", in(reg) memmove, in("x0") to, in("x1") from, in("x2") len, clobber_abi("C"));
-    }
-    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-    // SAFETY: the caller vouches for the ranges, and the compiler cannot tell what function this is.
-    unsafe {
-        std::hint::black_box(memmove)(with_exposed_provenance_mut(to), std::ptr::with_exposed_provenance(from), len);
-    }
+pub(crate) unsafe fn copy(to: usize, from: usize, len: usize) -> Result<(), Fault> {
+    // SAFETY: the caller vouches for the ranges.
+    unsafe { call(libc::memmove as *const (), [to, from, len, 0]) }.map(drop)
 }
 
-/// Copies each span of `from` to its equally long partner in `to`, past the caches where the CPU can.
+/// Copies each span of `from` to its equally long partner in `to`.
+///
+/// # Safety
+/// As for [`copy`].
+pub(crate) unsafe fn copy_each(to: &[Span], from: &[Span]) -> Result<(), Fault> {
+    // SAFETY: the caller vouches for the spans.
+    to.iter().zip(from).try_for_each(|(to, from)| unsafe { copy(to.address, from.address, to.len) })
+}
+
+/// The same, past the caches where the CPU can.
 /// That spares reading the destination first, and suits only more bytes than would stay in a cache anyway.
 ///
 /// # Safety
 /// As for [`copy`], and the ranges must not overlap.
-pub(crate) unsafe fn stream(to: &[Span], from: &[Span]) {
+pub(crate) unsafe fn stream(to: &[Span], from: &[Span]) -> Result<(), Fault> {
     #[cfg(target_arch = "x86_64")]
     if std::arch::is_x86_feature_detected!("avx") {
         // SAFETY: the caller vouches for the spans, and the CPU has the instructions.
         return unsafe { x86::stream(to, from) };
     }
     // SAFETY: the caller vouches for the spans.
-    to.iter().zip(from).for_each(|(to, from)| unsafe { copy(to.address, from.address, to.len) });
+    unsafe { copy_each(to, from) }
 }
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
-    use std::arch::asm;
+    use std::arch::{asm, naked_asm};
 
-    use super::{Span, copy};
+    use super::{Fault, Span, call, copy};
 
     const LINE: usize = 64;
     /// How far ahead the source is fetched. This carries on into the next span, which no hardware would guess.
     const AHEAD: usize = 2048;
 
     #[target_feature(enable = "avx")]
-    pub(super) unsafe fn stream(to: &[Span], from: &[Span]) {
-        for (index, (mut to, mut source)) in to.iter().copied().zip(from.iter().copied()).enumerate() {
-            let next = from.get(index + 1).unwrap_or(&source).address;
-            let head = if to.len < AHEAD { to.len } else { to.address.wrapping_neg() % LINE };
-            let whole = (to.len - head) / LINE * LINE;
-            let mut part = |len| (to.split_front(len).address, source.split_front(len).address, len);
-            let parts = [head, whole.saturating_sub(AHEAD), whole.min(AHEAD), (from[index].len - head) % LINE];
-            let [head, early, late, tail] = parts.map(&mut part);
-            // SAFETY: the four parts tile the span, and the middle two are whole, aligned lines.
-            unsafe {
-                copy(head.0, head.1, head.2);
-                lines(early, early.1.wrapping_add(AHEAD));
-                lines(late, next);
-                copy(tail.0, tail.1, tail.2);
-            }
-        }
+    pub(super) unsafe fn stream(to: &[Span], from: &[Span]) -> Result<(), Fault> {
+        let copied = to.iter().zip(from).enumerate().try_for_each(|(index, (to, source))| {
+            let next = from.get(index + 1).unwrap_or(source).address;
+            // SAFETY: the caller vouches for the spans.
+            unsafe { stream_one(*to, *source, next) }
+        });
         // SAFETY: it only orders the stores above before any that announce them.
         unsafe { asm!("sfence", "vzeroupper", clobber_abi("C"), options(nostack)) };
+        copied
     }
 
-    #[target_feature(enable = "avx")]
-    unsafe fn lines((to, from, len): (usize, usize, usize), fetch: usize) {
-        if len == 0 {
-            return;
-        }
-        // SAFETY: the caller gives whole lines with an aligned destination, and a prefetch cannot fault.
+    unsafe fn stream_one(mut to: Span, mut from: Span, next: usize) -> Result<(), Fault> {
+        let head = if to.len < AHEAD { to.len } else { to.address.wrapping_neg() % LINE };
+        let whole = (to.len - head) / LINE * LINE;
+        let parts = [head, whole.saturating_sub(AHEAD), whole.min(AHEAD), (to.len - head) % LINE];
+        let [head, early, late, tail] =
+            parts.map(|len| (to.split_front(len).address, from.split_front(len).address, len));
+        // SAFETY: the four parts tile the span, and the middle two are whole, aligned lines.
         unsafe {
-            asm!(
-                "2:",
-                "prefetcht0 [{fetch} + {at}]",
-                "vmovdqu {low}, [{from} + {at}]",
-                "vmovdqu {high}, [{from} + {at} + 32]",
-                "vmovntdq [{to} + {at}], {low}",
-                "vmovntdq [{to} + {at} + 32], {high}",
-                "add {at}, 64",
-                "cmp {at}, {len}",
-                "jb 2b",
-                to = in(reg) to, from = in(reg) from, len = in(reg) len, fetch = in(reg) fetch, at = inout(reg) 0usize => _,
-                low = out(ymm_reg) _, high = out(ymm_reg) _,
-                options(nostack),
-            );
+            copy(head.0, head.1, head.2)?;
+            lines(early, early.1.wrapping_add(AHEAD))?;
+            lines(late, next)?;
+            copy(tail.0, tail.1, tail.2)
         }
+    }
+
+    unsafe fn lines((to, from, len): (usize, usize, usize), fetch: usize) -> Result<(), Fault> {
+        if len > 0 {
+            // SAFETY: the caller gives whole lines with an aligned destination, and a prefetch cannot fault.
+            unsafe { call(store_lines as *const (), [to, from, len, fetch]) }?;
+        }
+        Ok(())
+    }
+
+    #[unsafe(naked)]
+    unsafe extern "C" fn store_lines(to: usize, from: usize, len: usize, fetch: usize) {
+        naked_asm!(
+            "xor eax, eax",
+            ".p2align 4",
+            "2:",
+            "prefetcht0 [rcx + rax]",
+            "vmovdqu ymm0, [rsi + rax]",
+            "vmovdqu ymm1, [rsi + rax + 32]",
+            "vmovntdq [rdi + rax], ymm0",
+            "vmovntdq [rdi + rax + 32], ymm1",
+            "add rax, 64",
+            "cmp rax, rdx",
+            "jb 2b",
+            "ret",
+        )
     }
 }
 
@@ -143,7 +149,7 @@ mod tests {
                 let (to, from) = (Span::of_mut(&mut target).address, Span::of(&source).address);
                 let spans = |base: usize| [Span { address: base, len }, Span { address: base + 10_000, len }];
                 // SAFETY: every span lies within its vector.
-                unsafe { stream(&spans(to + offset), &spans(from + 5)) };
+                unsafe { stream(&spans(to + offset), &spans(from + 5)) }.unwrap();
                 let mut expected = vec![0u8; 20_000];
                 for start in [0, 10_000] {
                     expected[start + offset..][..len].copy_from_slice(&source[start + 5..][..len]);

@@ -56,10 +56,7 @@ pub(crate) unsafe fn carry(to: Medium, from: Medium, moves: &[Move]) -> io::Resu
     // SAFETY: the caller vouches for the ranges, and the room lasts until both of its copies are done.
     unsafe {
         match (to, from) {
-            (Medium::Host, Medium::Host) => {
-                moves.iter().for_each(|it| copy(it.to, it.from, it.len));
-                Ok(())
-            }
+            (Medium::Host, Medium::Host) => Ok(moves.iter().try_for_each(|it| copy(it.to, it.from, it.len))?),
             (Medium::Host, Medium::File(fd)) => {
                 file::transfer(fd, false, moves.iter().map(|it| (it.from, span(it.to, it))))
             }

@@ -3,6 +3,7 @@
 mod allocator;
 pub(crate) mod copy;
 pub(crate) mod file;
+pub(crate) mod guard;
 mod mapping;
 mod medium;
 mod protection;
@@ -10,8 +11,8 @@ mod table;
 
 use std::any::Any;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, Weak};
 
 pub use allocator::Allocator;
@@ -136,17 +137,8 @@ impl Memory {
             return Err(Status::Denied);
         }
         let _pin = self.pin().ok_or(Status::Stale)?;
-        let word = std::ptr::with_exposed_provenance_mut::<u8>(address);
-        let (Ok(old) | Err(old)) = if op.width == 4 {
-            // SAFETY: the word is in bounds, aligned, writable and pinned, and no reference covers it.
-            let word = unsafe { AtomicU32::from_ptr(word.cast()) };
-            let result = word.fetch_update(SeqCst, SeqCst, |old| op.result(old.into()).map(|new| new as u32));
-            result.map(u64::from).map_err(u64::from)
-        } else {
-            // SAFETY: as above.
-            unsafe { AtomicU64::from_ptr(word.cast()) }.fetch_update(SeqCst, SeqCst, |old| op.result(old))
-        };
-        Ok(old)
+        // SAFETY: the word is in bounds, aligned and pinned, and no reference covers it.
+        unsafe { guard::update(address, op.width, |old| op.result(old)) }.map_err(|_| Status::Fault)
     }
 
     pub fn descriptor(&self) -> Descriptor {

@@ -12,6 +12,7 @@ use polyrail_proto::Time;
 
 use super::nanos;
 use crate::lane::{Holder, Lane};
+use crate::memory::guard;
 use crate::shared::Shared;
 use crate::sync::{SPIN, try_lock};
 
@@ -48,6 +49,10 @@ impl Attendant {
 
     /// Gives each lane a turn, and returns whether any made progress.
     pub fn attend(&self, shared: &Shared, now: Time) -> bool {
+        // On a thread that blocks a fault's signal, a peer's request for unmapped memory would kill the process.
+        if !guard::is_ready(now) {
+            return false;
+        }
         self.present_until.store(nanos(now + SPIN), Relaxed);
         let Some(mut lanes) = self.has_lanes().then(|| try_lock(&self.lanes)).flatten() else { return false };
         let (mut any, turn) = (false, self.turns.load(Relaxed));

@@ -13,6 +13,7 @@ use super::attendant::is_for_workers;
 use super::{Key, Source, housekeeping};
 use crate::Transport;
 use crate::lane::{Holder, Lane};
+use crate::memory::guard;
 use crate::rail::{Rail, Socket};
 use crate::shared::Shared;
 use crate::sync::Spin;
@@ -41,10 +42,12 @@ pub(crate) fn work(shared: &Shared) {
 
 impl Worker {
     fn run(&mut self, shared: &Shared) {
-        let mut spin = Spin::new(shared.now());
+        let mut last_turn = shared.now();
+        let mut spin = Spin::new(last_turn);
         loop {
             let others_idle = shared.idle_workers.load(Relaxed) > 0;
-            if self.held.is_empty() {
+            let has_slept = self.held.is_empty();
+            if has_slept {
                 shared.idle_workers.fetch_add(1, Relaxed);
                 shared.poller.wait(1, true, &mut self.ready);
                 shared.idle_workers.fetch_sub(1, Relaxed);
@@ -54,6 +57,8 @@ impl Worker {
                 // An idle worker serves these better than we can beside our own.
                 self.held.drain(1..).for_each(|(lane, _)| lane.sleep(shared, Holder::Worker));
             }
+            // A worker never blocks a fault's signal, but the program may have replaced the handler.
+            guard::is_ready(if has_slept { shared.now() } else { last_turn });
             while let Some((key, source)) = self.ready.pop() {
                 match source {
                     Source::Lane(lane) if lane.custody.woke() => self.hold(lane, Spin::new(shared.now())),
@@ -68,6 +73,7 @@ impl Worker {
                 }
             }
             let (progress, now) = self.drive(shared);
+            last_turn = now;
             if !progress && now < self.contested_until {
                 self.stop_spinning(shared, now);
             }

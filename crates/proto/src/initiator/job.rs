@@ -155,6 +155,9 @@ pub enum Action<T> {
     Send(LaneId),
     /// Close the lane. Once it can touch no local memory, report [`closed`](super::Initiator::closed).
     Close(LaneId, Failure),
+    /// Zero the local ends of these slices before the next action. They are a failed read's, and may hold what a
+    /// region was given after it was deregistered.
+    Zero(Vec<Slice>),
     /// The transfer that was submitted with this token has ended.
     End(T, Outcome),
     /// A live lane has failed.

@@ -87,16 +87,20 @@ impl<T> Initiator<T> {
         if !ends {
             return false;
         }
-        let Some(transfer) = self.transfers.remove(&id) else { return false };
+        let Some(mut transfer) = self.transfers.remove(&id) else { return false };
         self.idle.timeouts.remove(&id);
         if self.used_at.is_some() {
             self.used_at = Some(now);
         }
         let counts = !transfer.is_flush;
+        let unconfirmed = transfer.unconfirmed.take();
         let (token, outcome) = transfer.end(sure);
         let failure = outcome.as_ref().err().filter(|_| counts).map(|(cause, _)| cause);
         let next = || self.transfers.range(id..).next().map_or(self.next_transfer, |(next, _)| *next);
         self.sequence.ended(id, failure, next);
+        if outcome.is_err() && !unconfirmed.is_empty() {
+            self.actions.push_back(Action::Zero(unconfirmed));
+        }
         self.actions.push_back(Action::End(token, outcome));
         true
     }

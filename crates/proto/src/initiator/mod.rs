@@ -14,6 +14,7 @@ mod order;
 mod pace;
 mod schedule;
 mod transfer;
+mod unconfirmed;
 mod watch;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -231,6 +232,18 @@ impl<T> Initiator<T> {
         let flight = self.lane_mut(lane).and_then(|lane| lane.flights.iter().find(|flight| flight.id == id));
         if let Some((transfer, _)) = flight.and_then(|flight| flight.transfer) {
             self.update(now, transfer, |transfer| transfer.fail(Cause::Refused(status, 0)));
+        }
+    }
+
+    /// A lane that is about to be reported closed has stored bytes, or may have, for its reads up to request `id`.
+    pub fn stored_up_to(&mut self, lane: LaneId, id: u64) {
+        let Some(at) = self.position(lane) else { return };
+        for flight in self.lanes[at].flights.iter().take_while(|flight| flight.id <= id) {
+            if let (Some((transfer, _)), Op::Read(slice)) = (flight.transfer, &flight.op)
+                && let Some(transfer) = self.transfers.get_mut(&transfer)
+            {
+                transfer.unconfirmed.add(slice);
+            }
         }
     }
 

@@ -1,13 +1,13 @@
 //! One transfer: what is left to send, what is out, and how it will end.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::job::{Cause, Effect, Job, Op, Order, Outcome, Output, Work};
 use super::lane::Class;
-use crate::slice::{ALWAYS_COPIED, MAX_SLICE_RANGES, Ranges, Slice};
+use super::unconfirmed::Unconfirmed;
+use crate::slice::{ALWAYS_COPIED, Ranges, Slice};
 use crate::wire::{AtomicOp, Place, Reply, Status};
-use crate::{LaneId, RegionId, Time};
+use crate::{LaneId, Time};
 
 /// A transfer up to this size is small, and is not spread over lanes.
 pub(super) const SMALL: u64 = 64 << 10;
@@ -30,8 +30,7 @@ pub(super) struct Transfer<T> {
     uncut: Option<Slice>,
     retries: Vec<Slice>,
     query: Option<Op>,
-    /// Regions that were read without a copy. They must still be registered after the last byte has landed.
-    unconfirmed: BTreeSet<RegionId>,
+    pub unconfirmed: Unconfirmed,
     trailer: Option<Arc<Ranges>>,
     /// What is left of it.
     trailing: Vec<Slice>,
@@ -76,7 +75,7 @@ impl<T> Transfer<T> {
             uncut: uncut.filter(|slice| slice.bytes() > 0),
             retries: Vec::new(),
             query,
-            unconfirmed: BTreeSet::new(),
+            unconfirmed: Unconfirmed::default(),
             trailing: job.trailer.iter().cloned().map(Slice::whole).filter(|slice| slice.bytes() > 0).collect(),
             trailer: job.trailer,
             signal: job.signal,
@@ -111,7 +110,7 @@ impl<T> Transfer<T> {
     }
 
     fn has_steps(&self) -> bool {
-        let has_reads = self.query.is_some() || !self.unconfirmed.is_empty() || !self.trailing.is_empty();
+        let has_reads = self.query.is_some() || self.unconfirmed.has_request() || !self.trailing.is_empty();
         has_reads || self.signal.is_some() || self.notification.is_some()
     }
 
@@ -126,6 +125,9 @@ impl<T> Transfer<T> {
 
     /// Takes its next request, with at most `most` bytes of data.
     pub fn next(&mut self, most: u64) -> Option<Op> {
+        if self.unconfirmed.is_due() {
+            return self.next_step();
+        }
         let Some(run) = self.retries.last_mut().or(self.uncut.as_mut()) else { return self.next_step() };
         let slice = run.split_front(most);
         if run.bytes() == 0 && self.retries.pop().is_none() {
@@ -141,14 +143,14 @@ impl<T> Transfer<T> {
             Op::Write(slice) | Op::Read(slice) if slice.bytes() < self.bytes || self.bytes > ALWAYS_COPIED => 0,
             Op::Write(_) => usize::MAX,
             // A read may have to be repeated, which a trailer can be too, but not a signal that frees its source.
-            Op::Read(_) => usize::from(!self.trailing.is_empty()),
+            Op::Read(_) => usize::from(!self.trailing.is_empty() && !self.unconfirmed.has_request()),
             _ => 0,
         }
     }
 
     pub fn next_step(&mut self) -> Option<Op> {
-        let step = if !self.unconfirmed.is_empty() {
-            Op::Confirm(std::iter::from_fn(|| self.unconfirmed.pop_first()).take(MAX_SLICE_RANGES).collect())
+        let step = if self.unconfirmed.has_request() {
+            self.unconfirmed.next_request()
         } else if let Some(mut rest) = self.trailing.pop() {
             let slice = rest.split_front(ALWAYS_COPIED);
             self.trailing.extend((rest.bytes() > 0).then_some(rest));
@@ -166,7 +168,7 @@ impl<T> Transfer<T> {
         match op {
             Op::Read(slice) if self.trailer.as_ref().is_some_and(|it| slice.is_of(it)) => self.trailing.push(slice),
             Op::Write(slice) | Op::Read(slice) => self.retries.push(slice),
-            Op::Confirm(regions) => self.unconfirmed.extend(regions.iter()),
+            Op::Confirm(regions) => self.unconfirmed.put_back(&regions),
             Op::Atomic(signal) => self.signal = Some(signal),
             Op::Notify(message) => self.notification = Some(message),
             Op::List(_) | Op::Ping | Op::Fence(_) => self.query = Some(op),
@@ -178,12 +180,13 @@ impl<T> Transfer<T> {
         if op.changes_target() && (reply.status == Status::Ok || reply.touched) {
             self.effect = self.effect.max(Effect::Partial);
         }
+        if let Op::Read(slice) = &op
+            && reply.unconfirmed
+        {
+            self.unconfirmed.add(slice);
+        }
         match (reply.status, op) {
-            (Status::Ok, Op::Read(slice)) if reply.unconfirmed => {
-                let mut last = None;
-                let regions = slice.ranges().map(|range| range.region);
-                self.unconfirmed.extend(regions.filter(|region| last.replace(*region) != Some(*region)));
-            }
+            (Status::Ok, Op::Confirm(_)) => self.unconfirmed.confirmed(),
             (Status::Ok, Op::Atomic(_)) => self.output.value = reply.value,
             (Status::Ok, Op::List(_)) => self.output.body = body.to_vec(),
             (Status::Ok, _) => {}

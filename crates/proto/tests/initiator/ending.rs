@@ -1,10 +1,13 @@
-//! Shutting down, and giving up on a peer.
+//! Shutting down, failing a read, and giving up on a peer.
 
-use polyrail_proto::initiator::{Cause, Effect, Order, Output};
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use polyrail_proto::initiator::{Cause, Effect, Job, Op, Order, Output, Work};
 use polyrail_proto::pairing::{Failure, FailureKind};
-use polyrail_proto::wire::Reply;
+use polyrail_proto::wire::{Reply, Status};
 
-use crate::rig::{Answer, Rig, write};
+use crate::rig::{Answer, Rig, range, write};
 
 #[test]
 fn nothing_is_dialled_while_the_last_lanes_close() {
@@ -80,4 +83,33 @@ fn a_later_initiator_writes_only_after_the_fence_that_an_earlier_one_owed() {
     let sent = later.sent();
     later.reply(&sent, Reply::ok(0));
     assert_eq!(later.outcomes["write"], Ok(Output::default()));
+}
+
+#[test]
+fn a_long_read_that_fails_zeroes_what_landed_since_its_last_confirmation_and_no_more() {
+    let mut rig = Rig::with_rails([1, 1]);
+    rig.submit("read", Job { work: Work::Read(range(1 << 30)), ..write(0, Order::Any) });
+    let (mut landed, mut confirmed) = (0, 0);
+    // Each request, with how much had landed when it was sent.
+    let mut waiting = VecDeque::new();
+    while rig.outcomes.is_empty() {
+        waiting.extend(rig.requests().into_iter().map(|(lane, request)| (lane, request, landed)));
+        let (lane, request, landed_before) = waiting.pop_front().unwrap();
+        let reply = match request.op {
+            Op::Read(slice) => {
+                landed += slice.bytes();
+                rig.now += Duration::from_nanos(slice.bytes());
+                Reply { unconfirmed: true, ..Reply::ok(0) }
+            }
+            _ if landed > 200 << 20 => Reply::refusal(Status::Stale, 1),
+            _ => {
+                confirmed = landed_before;
+                Reply::ok(0)
+            }
+        };
+        rig.reply(&[(lane, request.id)], reply);
+    }
+    assert_eq!(rig.outcomes["read"], Err((Cause::Refused(Status::Stale, 1), Effect::Untouched)));
+    assert!(rig.zeroed < 100 << 20);
+    assert_eq!(rig.zeroed, landed - confirmed);
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use polyrail_proto::initiator::{Action, Initiator, Job, Order, Outcome, Request, TransferId, Work};
 use polyrail_proto::pairing::{Failure, FailureKind, Route, Topology};
-use polyrail_proto::slice::{Range, Ranges};
+use polyrail_proto::slice::{Range, Ranges, Slice};
 use polyrail_proto::wire::Reply;
 use polyrail_proto::{LaneId, Time};
 
@@ -27,6 +27,8 @@ pub struct Rig {
     pub dials: Vec<Route>,
     pub lanes: BTreeMap<LaneId, Route>,
     pub outcomes: BTreeMap<&'static str, Outcome>,
+    /// Bytes of failed reads.
+    pub zeroed: u64,
     /// Lanes that were told to close, and have not yet while this is `Some`.
     pub closing: Option<Vec<(LaneId, Failure)>>,
 }
@@ -50,6 +52,7 @@ impl Rig {
             dials: Vec::new(),
             lanes: BTreeMap::new(),
             outcomes: BTreeMap::new(),
+            zeroed: 0,
             closing: None,
         }
     }
@@ -100,6 +103,7 @@ impl Rig {
                 None => self.close(lane, failure),
             },
             Action::End(name, outcome) => assert!(self.outcomes.insert(name, outcome).is_none(), "{name} ended twice"),
+            Action::Zero(slices) => self.zeroed += slices.iter().map(Slice::bytes).sum::<u64>(),
             Action::Send(_) | Action::Failed(..) | Action::Opened(..) => {}
         }
     }

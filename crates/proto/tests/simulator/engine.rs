@@ -46,6 +46,8 @@ pub struct Outbound {
     reads: BTreeMap<u64, Slice>,
     /// The local addresses that the coming payload fills.
     landing: VecDeque<u64>,
+    /// The last read whose payload has begun.
+    last_stored: Option<u64>,
 }
 
 fn addresses(slice: &Slice) -> impl Iterator<Item = u64> {
@@ -120,6 +122,12 @@ impl World {
                 self.schedule(at, Event::Send(self.engine.links[&lane]));
             }
             Action::Close(lane, failure) => self.start_closing(self.engine.links[&lane], failure),
+            Action::Zero(_) if self.sabotage == Some(Sabotage::FailedReadsKept) => {}
+            Action::Zero(slices) => {
+                for (token, at) in slices.iter().flat_map(addresses).map(locate) {
+                    self.memory.buffers[token][at].content = Content::Blank;
+                }
+            }
             Action::End(token, outcome) => {
                 self.checker.ended(self.now, token, outcome, &self.memory);
                 self.memory.buffers[token].iter_mut().for_each(|cell| cell.content = Content::Reused(token));
@@ -150,6 +158,9 @@ impl World {
         let lane = &mut self.engine.lanes[link];
         lane.is_closed = true;
         let peer = lane.peer;
+        if let Some(id) = lane.last_stored {
+            self.engine.peers[peer].initiator.stored_up_to(lane.lane, id);
+        }
         self.engine.peers[peer].initiator.closed(self.now, lane.lane, failure);
         self.hang_up(link, TARGET);
         self.advance(peer);
@@ -246,7 +257,10 @@ impl World {
         initiator.heard(self.now, outbound.lane);
         match ReplyFrame::decode(&header, &frame[Header::SIZE..header.buffered()]).unwrap() {
             ReplyFrame::Done(reply, body) => _ = initiator.reply(self.now, outbound.lane, id, reply, body).unwrap(),
-            ReplyFrame::Data(_) => outbound.landing = addresses(&outbound.reads.remove(&id).expect("a read")).collect(),
+            ReplyFrame::Data(_) => {
+                outbound.landing = addresses(&outbound.reads.remove(&id).expect("a read")).collect();
+                outbound.last_stored = Some(id);
+            }
             ReplyFrame::Card(card) => self.adopt(peer, Card::decode(card).unwrap()),
             ReplyFrame::Unsupported => panic!("the target sent a frame that its own version does not know"),
         }

@@ -93,6 +93,11 @@ fn without_confirmation_a_read_succeeds_with_later_contents() {
 }
 
 #[test]
+fn without_zeroing_a_failed_read_keeps_later_contents() {
+    assert_caught(Sabotage::FailedReadsKept, 3, "kept a region's later contents");
+}
+
+#[test]
 fn without_receipts_atomics_and_notifications_happen_twice() {
     assert_caught(Sabotage::NoReceipts, 4, "applied twice");
     assert_caught(Sabotage::NoReceipts, 4, "came twice");

@@ -71,6 +71,8 @@ impl Checker {
     fn check_failure(&self, now: Time, token: Token, cause: &Cause, effect: Effect, memory: &Memory) -> Verdict {
         let (record, excuses) = (&self.records[token], &self.excuses);
         require(effect != Effect::Untouched || !record.changed_target, 2, "it has changed the target")?;
+        let has_later_contents = memory.buffers[token].iter().any(|cell| cell.content == Content::Freed);
+        require(!has_later_contents, 3, "it kept a region's later contents")?;
         let (overdue, restarted) = (now >= record.job.deadline, record.peer != excuses.incarnation);
         let deregistered = |id: u64| memory.regions[record.peer].get(id as usize).is_some_and(|it| !it.registered);
         let explained = match cause {

@@ -27,6 +27,7 @@ pub enum Sabotage {
     FenceLeavesLaneOpen,
     NoReceipts,
     ReadsUnconfirmed,
+    FailedReadsKept,
     ChainIgnored,
     ChainedWritesUncopied,
     ClosedLaneStillLands,

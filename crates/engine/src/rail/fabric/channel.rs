@@ -17,6 +17,7 @@ use super::loans::{Lender, MOST_KEYS, borrow};
 use super::port::{Next, Port};
 use crate::lane::{Lane, Payload};
 use crate::memory::copy::{Span, copy};
+use crate::memory::guard::Fault;
 use crate::rail::{Carriage, Channel, Interest, Puller, Socket, hung_up};
 
 /// Messages that one lane may have waiting for the endpoint. More would only keep small frames from sharing one.
@@ -95,29 +96,38 @@ fn has_room(berth: &Berth) -> bool {
 struct Cursor<I> {
     spans: I,
     current: Span,
+    /// A copy has met a page that is unmapped or protected, and nothing more is moved.
+    faulted: bool,
 }
 
 impl<I: Iterator<Item = Span>> Cursor<I> {
     fn new(spans: I) -> Self {
-        Self { spans, current: Span::of(&[]) }
+        Self { spans, current: Span::of(&[]), faulted: false }
     }
 
     fn has_more(&mut self) -> bool {
         if self.current.len == 0 {
             self.current = self.spans.find(|span| span.len > 0).unwrap_or(self.current);
         }
-        self.current.len > 0
+        self.current.len > 0 && !self.faulted
     }
 
     /// Pairs its next bytes with those of `other`, and returns how many.
-    fn zip(&mut self, mut other: Span, mut each: impl FnMut(Span, Span)) -> usize {
+    fn zip(&mut self, mut other: Span, mut each: impl FnMut(Span, Span) -> Result<(), Fault>) -> usize {
         let mut done = 0;
         while other.len > 0 && self.has_more() {
             let len = other.len.min(self.current.len);
-            each(self.current.split_front(len), other.split_front(len));
-            done += len;
+            match each(self.current.split_front(len), other.split_front(len)) {
+                Ok(()) => done += len,
+                Err(Fault) => self.faulted = true,
+            }
         }
         done
+    }
+
+    /// As with a system call, a fault is an error only if nothing was moved before it.
+    fn result(&self, moved: usize) -> io::Result<usize> {
+        if self.faulted && moved == 0 { Err(Fault.into()) } else { Ok(moved) }
     }
 }
 
@@ -171,11 +181,15 @@ impl Channel for FabricChannel {
             while from.has_more() && has_room(exchange.berth(self.tag)?) {
                 let buffer = exchange.pool.take()?;
                 let body = from.zip(Span { address: buffer.span.address + HEADER, len: room }, fill);
+                if body == 0 {
+                    exchange.pool.put(buffer);
+                    break;
+                }
                 Exchange::queue(exchange.berth(self.tag)?, Kind::Bytes, buffer, body);
                 sent += body;
                 exchange.pump(self.tag);
             }
-            Ok(sent)
+            from.result(sent)
         })
     }
 
@@ -206,7 +220,8 @@ impl Channel for FabricChannel {
             if received == 0 {
                 self.check(berth)?;
             }
-            self.report(exchange).map(|()| received)
+            self.report(exchange)?;
+            to.result(received)
         })
     }
 

@@ -14,7 +14,6 @@ use super::loans::ReadRecord;
 use super::peers::Peers;
 use super::pool::Pool;
 use crate::lane::Lane;
-use crate::memory::copy::{Span, copy};
 
 /// Reads that one lane may have posted, so that a stopped peer cannot fill the device's queue.
 const MOST_READS: usize = 128;
@@ -106,7 +105,7 @@ impl Exchange {
     /// Queues a message whose body is in `buffer` already, after room for the header.
     pub fn queue(berth: &mut Berth, kind: Kind, mut buffer: Local, body: usize) {
         // SAFETY: the buffer is the pool's, and nothing else has it.
-        unsafe { copy(buffer.span.address, Span::of(&berth.flow.stamp(kind)).address, HEADER) };
+        unsafe { buffer.span.pointer().copy_from(berth.flow.stamp(kind).as_ptr(), HEADER) };
         buffer.span.len = HEADER + body;
         berth.outbox.push_back(buffer);
     }
@@ -116,7 +115,7 @@ impl Exchange {
         let buffer = pool.take()?;
         assert!(HEADER + body.len() <= buffer.span.len);
         // SAFETY: as above, and the body fits.
-        unsafe { copy(buffer.span.address + HEADER, Span::of(body).address, body.len()) };
+        unsafe { buffer.span.pointer().add(HEADER).copy_from(body.as_ptr(), body.len()) };
         Self::queue(berth, kind, buffer, body.len());
         Ok(())
     }

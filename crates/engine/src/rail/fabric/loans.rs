@@ -10,9 +10,11 @@ use super::berth::{Pull, Read};
 use super::device::{Device, Registered};
 use super::exchange::{Exchange, Tag};
 use super::library::Local;
+use super::nics::Network;
 use super::port::{Next, Port};
 use crate::lane::Payload;
 use crate::memory::copy::Span;
+use crate::memory::guard;
 
 /// Keys that one lane's peer is given at a time.
 pub(super) const MOST_KEYS: usize = 4096;
@@ -52,6 +54,17 @@ fn register<'a>(device: &Device, payload: &'a Payload) -> Option<Vec<(Registered
     payload.by_region().map(|(memory, spans)| Some((device.register(memory)?, spans))).collect()
 }
 
+/// Over TCP a library touches the memory with the CPU, and a page that is unmapped or protected could end the process.
+/// Such a payload travels as messages, whose copy fails cleanly. An RDMA device uses the pages that it has pinned.
+fn is_safe_for_library(device: &Device, parts: &[(Registered, &[Span])], probe: unsafe fn(&[Span]) -> bool) -> bool {
+    if device.nic.network != Network::Tcp {
+        return true;
+    }
+    let mut in_host_memory = parts.iter().filter(|(registered, _)| registered.memory.backing.medium.is_host());
+    // SAFETY: the spans are host memory, and their regions are pinned.
+    in_host_memory.all(|(_, spans)| unsafe { probe(spans) })
+}
+
 #[derive(Default)]
 pub(super) struct Lender {
     /// Both devices can do remote reads.
@@ -71,6 +84,9 @@ impl Lender {
             return false;
         }
         let Some(parts) = register(device, payload) else { return false };
+        if !is_safe_for_library(device, &parts, guard::can_read) {
+            return false;
+        }
         let lent = port.with(tag, Next::Stay, |exchange| {
             let Some(berth) = exchange.berths.get_mut(&tag) else { return Ok(false) };
             if std::mem::replace(&mut self.refusals_seen, berth.flow.loans_refused()) != self.refusals_seen {
@@ -112,8 +128,9 @@ pub(super) fn borrow(
     let most_read = device.domain.traits().most_read;
     // The regions stay pinned until their reads are on record, where revoking finds them.
     let parts = payload.and_then(|payload| register(device, payload));
+    let is_safe = parts.as_ref().is_none_or(|parts| is_safe_for_library(device, parts, guard::can_write));
     port.with(tag, Next::Stay, |exchange| {
-        let can_read = most_read > 0 && exchange.record.is_trusted();
+        let can_read = is_safe && most_read > 0 && exchange.record.is_trusted();
         let berth = exchange.berth(tag)?;
         let (pull, before, mut loans) = (berth.first_pull + berth.pulls.len() as u64, berth.queued.len(), loans.iter());
         let mut plan = |(registered, spans): &(Registered, &[Span])| {

@@ -135,7 +135,7 @@ impl UnrulyEndpoint {
                 let allows = |region: &&Span| self.domain.flaw != Flaw::ReadsFail && offset + local.len <= region.len;
                 let region = keys.get(&key).filter(allows).ok_or(io::ErrorKind::PermissionDenied)?;
                 // SAFETY: the source is in bounds and its key is held open, and the reader keeps the destination.
-                unsafe { copy(local.address, region.address + offset, local.len) };
+                unsafe { copy(local.address, region.address + offset, local.len) }?;
                 self.domain.bytes_read.fetch_add(local.len, Relaxed);
             }
         }

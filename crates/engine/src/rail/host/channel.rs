@@ -209,6 +209,10 @@ impl Channel for HostChannel {
         if !mapped && (!reads_process || payload.mean_span() < WORTH_READING) {
             return Carriage::Copied;
         }
+        // The peer's mapping would not show that we have protected ours. Copying fails where it should.
+        if mapped && payload.is_unreadable_for_peer() {
+            return Carriage::Copied;
+        }
         lend(payload, mapped, loans);
         Carriage::Lent
     }

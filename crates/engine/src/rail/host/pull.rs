@@ -4,7 +4,7 @@ use std::io;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::memory::copy::{Span, copy, stream};
+use crate::memory::copy::{Span, copy_each, stream};
 use crate::progress::Crew;
 
 /// What one core takes at a time: large enough to hide a system call, small enough to end together.
@@ -71,13 +71,16 @@ impl Pull {
         crew.share(self.chunks.len(), &|chunk| {
             let spans = self.chunks[chunk]..self.chunks.get(chunk + 1).copied().unwrap_or(self.to.len());
             let (to, from) = (&self.to[spans.clone()], &self.from[spans]);
-            match process {
+            let came = match process {
                 // SAFETY: the caller vouches for the destinations.
-                Some(process) => _ = failed.fetch_or(unsafe { read_process(process, to, from) }.is_err(), Relaxed),
+                Some(process) => unsafe { read_process(process, to, from) }.is_ok(),
                 // SAFETY: and for the mappings.
-                None if self.chunks.len() >= STREAMED_CHUNKS => unsafe { stream(to, from) },
+                None if self.chunks.len() >= STREAMED_CHUNKS => unsafe { stream(to, from) }.is_ok(),
                 // SAFETY: as above.
-                None => to.iter().zip(from).for_each(|(to, from)| unsafe { copy(to.address, from.address, to.len) }),
+                None => unsafe { copy_each(to, from) }.is_ok(),
+            };
+            if !came {
+                failed.store(true, Relaxed);
             }
         });
         !failed.into_inner()

@@ -126,7 +126,8 @@ impl Rings {
         }
     }
 
-    /// Copies in as much as there is room for, and returns how much.
+    /// Copies in as much as there is room for, and returns how much. It stops at a page that faults, and fails if
+    /// that is the first, as a system call does.
     ///
     /// # Safety
     /// The spans must be readable.
@@ -142,7 +143,11 @@ impl Rings {
                     break 'spans;
                 }
                 // SAFETY: the caller vouches for `from`, and `to` is a free part of our ring.
-                unsafe { copy(to.address, from.address, to.len) };
+                match unsafe { copy(to.address, from.address, to.len) } {
+                    Ok(()) => {}
+                    Err(fault) if self.produced == start => return Err(fault.into()),
+                    Err(_) => break 'spans,
+                }
                 self.produced += to.len as u64;
                 if self.produced - published >= STEP as u64 {
                     self.publish(&self.side(self.me).produced.0, self.produced, FOR_BYTES, &wake);
@@ -156,7 +161,7 @@ impl Rings {
         Ok((self.produced - start) as usize)
     }
 
-    /// Copies out as much as is there, and returns how much.
+    /// Copies out as much as is there, and returns how much. It treats a fault as `write` does.
     ///
     /// # Safety
     /// The spans must be writable, with no reference in use over them.
@@ -170,7 +175,11 @@ impl Rings {
                     break 'spans;
                 }
                 // SAFETY: the caller vouches for the span, and `from` lies in the peer's ring.
-                unsafe { copy(span.split_front(from.len).address, from.address, from.len) };
+                match unsafe { copy(span.split_front(from.len).address, from.address, from.len) } {
+                    Ok(()) => {}
+                    Err(fault) if self.consumed == start => return Err(fault.into()),
+                    Err(_) => break 'spans,
+                }
                 self.consumed += from.len as u64;
                 if self.consumed - published >= STEP as u64 {
                     self.publish(&self.side(self.me).consumed.0, self.consumed, FOR_ROOM, &wake);

@@ -223,11 +223,12 @@ pub fn deregistering_ends_a_write_whether_or_not_the_writer_is_stopped(rail: Rai
     }
 }
 
-pub fn no_read_succeeds_with_bytes_from_after_deregistering(rail: Rail) {
+pub fn no_read_keeps_bytes_from_after_deregistering(rail: Rail) {
     let owner = Remote::local(&rail.setup());
     let reader = Initiator::new(rail, &owner.card);
-    for len in [KIB, 128 * KIB, 256 * KIB, 512 * KIB, MIB, 8 * MIB] {
-        let (source, destination) = (owner.buffer(Memory::Caller, len, 2), reader.0.buffer(Memory::Caller, len, 1));
+    let lens = [KIB, 128 * KIB, 256 * KIB, 512 * KIB, MIB, 8 * MIB];
+    for (memory, len) in lens.map(|len| (Memory::Caller, len)).into_iter().chain([(Memory::Memfd, 2 * MIB)]) {
+        let (source, destination) = (owner.buffer(memory, len, 2), reader.0.buffer(Memory::Caller, len, 1));
         // Lanes that have carried bulk ask for a whole read at once, in slices large enough to be sent without a copy.
         reader.start(Direction::Read, &destination, &source, scaled((32 * MIB / len).min(200)));
         assert!(reader.succeeded());
@@ -238,12 +239,13 @@ pub fn no_read_succeeds_with_bytes_from_after_deregistering(rail: Rail) {
         reader.0.pause();
         owner.resume();
         sleep(millis(30));
-        promptly(|| source.revoke());
+        promptly(|| owner.call(source.index, |site, index| polyrail::Region::revoke(&site.buffers[index]).unwrap()));
         source.fill(4);
         reader.0.resume();
         if reader.succeeded() {
             destination.assert_holds(3);
         }
+        reader.0.call(destination.index, |site, index| site.buffers[index].assert_lacks(4));
     }
 }
 
@@ -266,6 +268,7 @@ pub fn reads_racing_with_deregistering_get_the_old_bytes_or_an_error(rail: Rail)
             }
         };
         fails(ErrorKind::Stale, error);
+        local.assert_lacks(3);
         owner.wait();
     }
 }

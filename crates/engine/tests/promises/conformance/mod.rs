@@ -7,6 +7,7 @@ mod notifications;
 mod ordering;
 mod peers;
 mod regions;
+mod released;
 mod transfers;
 
 use crate::support::{Medium, Rail};
@@ -38,6 +39,10 @@ macro_rules! suite {
                 every_atomic_gives_the_earlier_value_and_spares_its_neighbours
                 remote_and_local_atomics_on_one_word_lose_nothing
                 misplaced_atomics_are_refused;
+            released:
+                requests_for_released_pages_fail_at_every_size_and_spare_the_target
+                a_transfer_with_released_local_pages_fails_and_spares_its_process
+                pages_that_are_replaced_and_registered_anew_show_their_new_contents;
             notifications:
                 a_full_queue_refuses_further_notifications_and_loses_none;
             transfers:
@@ -68,7 +73,7 @@ macro_rules! suite {
                     a_write_given_up_is_still_fenced_once_its_peer_is_dropped_and_met_again
                     a_notification_of_a_write_given_up_never_announces_the_sources_later_contents
                     deregistering_ends_a_write_whether_or_not_the_writer_is_stopped
-                    no_read_succeeds_with_bytes_from_after_deregistering
+                    no_read_keeps_bytes_from_after_deregistering
                     reads_racing_with_deregistering_get_the_old_bytes_or_an_error
                     the_engines_memory_can_be_freed_under_a_transfer
                     a_stopped_peer_times_every_call_out_and_works_again_afterwards

@@ -96,7 +96,8 @@ fn a_process_may_exit_under_traffic_and_keeps_its_signals(rail: Rail) {
     let pair = rail.pair();
     let caught = pair.remote.call((), |_, ()| std::fs::read_to_string("/proc/self/status").unwrap());
     let caught = caught.lines().find_map(|line| line.strip_prefix("SigCgt:")).unwrap().trim();
-    assert_eq!(u64::from_str_radix(caught, 16).unwrap() & 0x7fff_ffff, 0, "a library installed signal handlers");
+    let ours = 1 << (libc::SIGSEGV - 1) | 1 << (libc::SIGBUS - 1);
+    assert_eq!(u64::from_str_radix(caught, 16).unwrap() & 0x7fff_ffff, ours, "a library installed signal handlers");
 
     let (local, far) = pair.buffers(Memory::Memfd, 4 * MIB);
     let _running =

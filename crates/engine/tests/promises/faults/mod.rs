@@ -4,6 +4,7 @@ mod addresses;
 mod fabrics;
 mod failover;
 mod fence;
+mod handlers;
 mod isolation;
 mod lifetime;
 mod log;

@@ -193,6 +193,14 @@ impl Buffer {
         self.assert_guards();
     }
 
+    /// No part of it, down to 64 bytes, holds that part of the pattern `seed`.
+    #[track_caller]
+    pub fn assert_lacks(&self, seed: u64) {
+        let (actual, unwanted) = (self.snapshot(), pattern(seed, self.len));
+        let found = actual.chunks_exact(64).zip(unwanted.chunks_exact(64)).position(|(ours, theirs)| ours == theirs);
+        assert_eq!(found.map(|block| block * 64), None, "pattern {seed} is at this offset");
+    }
+
     /// Spins until `announced`, and checks at that instant, the end first since it lands last.
     #[track_caller]
     pub fn assert_holds_once(&self, seed: u64, mut announced: impl FnMut() -> bool) {

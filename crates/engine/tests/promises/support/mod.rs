@@ -4,6 +4,7 @@ mod bench;
 mod buffer;
 mod medium;
 mod pattern;
+mod release;
 mod remote;
 mod setup;
 
@@ -23,6 +24,8 @@ pub use bench::{Part, quantile, run_parts};
 pub use buffer::{Buffer, Memory, Pages};
 pub use medium::*;
 pub use pattern::{Piece, pattern};
+#[allow(unused_imports, reason = "only the tests use it")]
+pub use release::Release;
 pub use remote::{Far, Remote, Site};
 pub use setup::{Direction, Pair, Rail, Setup, in_guest, scaled};
 

@@ -172,8 +172,7 @@ pub(super) unsafe extern "C" fn on_response(
         let result = if len != into.len {
             Err(io::Error::other("the peer refused a read"))
         } else if (*parameters).recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV == 0 {
-            copy(into.address, data.expose_provenance(), len);
-            Ok(())
+            copy(into.address, data.expose_provenance(), len).map_err(io::Error::from)
         } else {
             match status_of((api.ucp_am_recv_data_nbx)(mailbox.worker, data, into.pointer(), len, &receiving)) {
                 Some(status) => api.check("ucp_am_recv_data_nbx", status),
