@@ -31,7 +31,7 @@ pub enum ErrorKind {
     Stale,
     /// No lane to the peer could be opened.
     Unreachable,
-    /// The two engines' tokens differ.
+    /// The two engines' tokens differ, or the peer has none and admits only its own machine.
     Unauthorized,
     /// The two engines' wire versions differ.
     Version,
@@ -154,7 +154,9 @@ impl Error {
                 let limit = format!("{MAX_QUEUED_NOTIFICATIONS} or {} MiB", MAX_QUEUED_NOTIFICATION_BYTES >> 20);
                 of_peer(ErrorKind::Limit, &format!("holds its limit of uncollected notifications, {limit}"))
             }
-            _ => of_peer(ErrorKind::Version, "does not support this request"),
+            Status::Ok | Status::Skipped | Status::Interrupted => {
+                of_peer(ErrorKind::Invalid, &format!("answered {status:?}, which makes no sense for this request"))
+            }
         }
     }
 }

@@ -99,9 +99,9 @@ impl Receipts {
             return Err(WireError::Malformed("order of receipts"));
         }
         let receipts = wire.receipts.into_iter().map(|WireReceipt { id, status, value, touched }| {
-            (id, Reply { status: Status::from_code(status), value, touched, unconfirmed: false })
+            Ok((id, Reply { status: Status::from_code(status)?, value, touched, unconfirmed: false }))
         });
-        Ok(Self(receipts.collect()))
+        receipts.collect::<Result<_, _>>().map(Self)
     }
 }
 

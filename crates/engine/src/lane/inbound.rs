@@ -187,7 +187,6 @@ impl Inbound {
         let (mut body, mut pulled) = (Vec::new(), 0);
         let reply = match request {
             _ if header.has(flag::CHAINED) && !self.last_succeeded => return Ok(self.discard(header, Status::Skipped)),
-            RequestFrame::Unsupported => return Ok(self.discard(header, Status::Unsupported)),
             RequestFrame::Write(extents, []) => {
                 self.accept(table, extents, Rights::Write);
                 self.stage = Stage::Receiving(id);

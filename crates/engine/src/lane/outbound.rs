@@ -123,8 +123,6 @@ impl Outbound {
                     self.stored = Some(Reply { unconfirmed: true, ..stored });
                 }
                 ReplyFrame::Card(card) => link.learn(shared, Card::decode(card)?.into(), None),
-                ReplyFrame::Unsupported if header.payload == 0 => {}
-                ReplyFrame::Unsupported => return Err(WireError::Malformed("reply").into()),
             }
             stream.rx.moved += pulled;
             stream.rx.consume(header.buffered());

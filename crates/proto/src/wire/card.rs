@@ -153,10 +153,9 @@ impl Card {
         let WireCard { name, incarnation, revision, host, rails } = ENVELOPE.open(bytes)?;
         within("engine name", name.len(), MAX_NAME_BYTES)?;
         within("rail count", rails.len(), MAX_RAILS)?;
-        let known = rails.into_iter().filter_map(|rail| Some((rail.transport.parse().ok()?, rail)));
-        let rails = known.map(|(transport, rail)| {
+        let rails = rails.into_iter().map(|rail| {
             Some(RailInfo {
-                transport,
+                transport: rail.transport.parse().ok()?,
                 addresses: rail.addresses.iter().map(|text| text.parse().ok()).collect::<Option<_>>()?,
                 port: rail.port.try_into().ok()?,
                 name: rail.name,
@@ -164,7 +163,7 @@ impl Card {
                 place: rail.place.unwrap_or_default(),
             })
         });
-        let rails = rails.collect::<Option<_>>().ok_or(WireError::Malformed("rail address"))?;
+        let rails = rails.collect::<Option<_>>().ok_or(WireError::Malformed("rail"))?;
         Ok(Self { name, incarnation, revision, host, rails })
     }
 }

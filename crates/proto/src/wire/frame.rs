@@ -135,8 +135,6 @@ pub enum Status {
     /// It was carried out.
     #[default]
     Ok = 0,
-    /// The target does not know this request, or the initiator this status.
-    Unsupported = 1,
     /// The region was never registered.
     UnknownRegion = 2,
     /// The region has been deregistered.
@@ -149,7 +147,7 @@ pub enum Status {
     Misaligned = 6,
     /// The target holds all the notifications that it may.
     QueueFull = 7,
-    /// Registered memory could not be touched, since it was unmapped.
+    /// Registered memory could not be touched, since it was unmapped or protected.
     Fault = 8,
     /// It was chained to a request that failed.
     Skipped = 9,
@@ -166,11 +164,10 @@ pub enum Status {
 }
 
 impl Status {
-    pub(crate) fn from_code(code: u32) -> Self {
+    pub(crate) fn from_code(code: u32) -> Result<Self, WireError> {
         use Status::*;
         let all = [
             Ok,
-            Unsupported,
             UnknownRegion,
             Stale,
             Denied,
@@ -185,7 +182,7 @@ impl Status {
             Device,
             NotHostMemory,
         ];
-        all.get(code as usize).copied().unwrap_or(Unsupported)
+        all.into_iter().find(|status| *status as u32 == code).ok_or(WireError::Malformed("status"))
     }
 }
 
@@ -233,8 +230,6 @@ pub enum RequestFrame<'a> {
     Ping,
     /// Close this other lane of the same initiator, and return its receipts.
     Fence(LaneId),
-    /// A later version's request: skip its payload and say so.
-    Unsupported,
 }
 
 impl<'a> RequestFrame<'a> {
@@ -273,12 +268,12 @@ impl<'a> RequestFrame<'a> {
             kind::WRITE => read_extents(body).map(|(extents, bytes)| (Self::Write(extents, &[]), bytes))?,
             kind::READ => (Self::Read(read_extents(body)?.0), 0),
             kind::CONFIRM => (Self::Confirm(FromBytes::ref_from_bytes(body).map_err(|_| malformed.clone())?), 0),
-            kind::ATOMIC => (AtomicOp::decode(body).map_or(Self::Unsupported, Self::Atomic), 0),
+            kind::ATOMIC => (Self::Atomic(AtomicOp::decode(body).ok_or(malformed.clone())?), 0),
             kind::NOTIFY => (Self::Notify(body), 0),
             kind::LIST => (Self::List(number()?), 0),
             kind::PING => (Self::Ping, 0),
             kind::FENCE => (Self::Fence(number()?), 0),
-            _ => return Ok(Self::Unsupported),
+            _ => return Err(malformed),
         };
         if payload == u64::from(header.payload.get()) { Ok(frame) } else { Err(malformed) }
     }
@@ -309,8 +304,6 @@ pub enum ReplyFrame<'a> {
     Data(&'a [Loan]),
     /// The target's rails have changed, and this is its new card.
     Card(&'a [u8]),
-    /// A later version's news: skip it and its payload.
-    Unsupported,
 }
 
 impl<'a> ReplyFrame<'a> {
@@ -341,7 +334,7 @@ impl<'a> ReplyFrame<'a> {
             kind::DATA => FromBytes::ref_from_bytes(body).map(Self::Data).map_err(|_| malformed),
             kind::DONE => {
                 let reply = Reply {
-                    status: Status::from_code(header.status.get().into()),
+                    status: Status::from_code(header.status.get().into())?,
                     value: header.value.get(),
                     unconfirmed: header.has(flag::UNCONFIRMED),
                     touched: header.has(flag::TOUCHED),
@@ -349,7 +342,7 @@ impl<'a> ReplyFrame<'a> {
                 Ok(Self::Done(reply, body))
             }
             kind::CARD => Ok(Self::Card(body)),
-            _ => Ok(Self::Unsupported),
+            _ => Err(malformed),
         }
     }
 }

@@ -1,8 +1,7 @@
 //! What engines say to each other.
 //!
-//! The data path uses fixed little-endian frames. Everything else is Protocol Buffers, whose readers skip unknown
-//! fields. With frame kinds that an older engine answers as unsupported, that leaves room for compatible additions;
-//! [`VERSION`] changes only when old and new cannot work together.
+//! The data path uses fixed little-endian frames. Everything else is Protocol Buffers. An engine speaks one
+//! [`VERSION`] and refuses every other, so any change to what is sent raises it.
 
 mod atomic;
 mod card;
@@ -19,7 +18,7 @@ pub use listing::{Descriptor, Listing, Rights};
 pub use place::{Distance, Place};
 
 /// The wire version.
-pub const VERSION: u16 = 1;
+pub const VERSION: u16 = 2;
 
 /// Why bytes could not be read.
 #[derive(Clone, Debug, PartialEq, Eq)]

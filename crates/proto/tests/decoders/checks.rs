@@ -63,7 +63,7 @@ fn bytes_within_limits(extents: &[Extent]) -> u64 {
 pub fn request(bytes: &[u8]) {
     for (header, body) in frames(bytes) {
         let payload = match RequestFrame::decode(&header, body) {
-            Err(_) | Ok(RequestFrame::Unsupported) => continue,
+            Err(_) => continue,
             Ok(RequestFrame::Write(extents, [])) => bytes_within_limits(extents),
             Ok(RequestFrame::Write(extents, loans)) => {
                 bytes_within_limits(extents);
@@ -95,7 +95,6 @@ pub fn reply(bytes: &[u8]) {
                 ReplyFrame::encode_data(header.id.get(), header.payload.get().into(), loans, &mut again);
             }
             ReplyFrame::Card(card) => ReplyFrame::encode_card(card, &mut again),
-            ReplyFrame::Unsupported => continue,
         }
         let (second, body) = frames(&again).next().expect("a whole frame");
         assert_eq!(second.payload, header.payload, "the receiver would lose its place in the stream");

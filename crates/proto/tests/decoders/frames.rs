@@ -67,7 +67,7 @@ pub fn reply() -> impl Strategy<Value = Reply> {
         Device,
         NotHostMemory,
     ];
-    let status = select([&[Ok, Unsupported, Skipped, Interrupted][..], &refusals].concat());
+    let status = select([&[Ok, Skipped, Interrupted][..], &refusals].concat());
     (status, any::<(u64, bool, bool)>()).prop_map(|(status, (value, unconfirmed, touched))| Reply {
         status,
         value,
@@ -135,8 +135,6 @@ proptest! {
         prop_assert_eq!(&RequestFrame::decode(&header, body).unwrap(), &expected);
         noise.assail(bytes, checks::request);
 
-        (header.flags, header.reserved) = (header.flags | 0xf0, u32::MAX.into());
-        prop_assert_eq!(RequestFrame::decode(&header, body), Ok(expected), "a later version's bits are ignored");
         header.payload += 1;
         prop_assert!(RequestFrame::decode(&header, body).is_err());
     }
@@ -169,27 +167,27 @@ proptest! {
 }
 
 #[test]
-fn unknown_kinds_of_frame_can_be_skipped() {
+fn unknown_kinds_of_frame_are_refused() {
     let bytes = encode(Op::Write(slice([(1, 0, 100)])));
     let (header, body) = split(&bytes);
     for kind in 0..=u8::MAX {
         let header = Header { kind, ..header };
         let (request, reply) = (RequestFrame::decode(&header, body), ReplyFrame::decode(&header, body));
-        assert!((kind::WRITE..=kind::FENCE).contains(&kind) || request == Ok(RequestFrame::Unsupported));
-        assert!((kind::DONE..=kind::CARD).contains(&kind) || reply == Ok(ReplyFrame::Unsupported));
+        assert!((kind::WRITE..=kind::FENCE).contains(&kind) || request.is_err());
+        assert!((kind::DONE..=kind::CARD).contains(&kind) || reply.is_err());
     }
 }
 
 #[test]
-fn unknown_atomics_and_statuses_are_unsupported() {
+fn unknown_atomics_and_statuses_are_refused() {
     let op = AtomicOp { region: 1, offset: 0, width: 8, kind: AtomicKind::Add, operand: 1, expected: 0 };
-    assert_eq!(decode(&encode(Op::Atomic(AtomicOp { width: 16, ..op }))), Ok(RequestFrame::Unsupported));
+    assert_eq!(decode(&encode(Op::Atomic(AtomicOp { width: 16, ..op }))), Err(WireError::Malformed("request")));
     let mut bytes = encode(Op::Atomic(op));
     bytes[Header::SIZE + 32] = 200;
-    assert_eq!(decode(&bytes), Ok(RequestFrame::Unsupported));
+    assert_eq!(decode(&bytes), Err(WireError::Malformed("request")));
 
     let header = Header { kind: kind::DONE, status: 999.into(), ..split(&bytes).0 };
-    assert_eq!(ReplyFrame::decode(&header, &[]), Ok(ReplyFrame::Done(Reply::refusal(Status::Unsupported, 0), &[])));
+    assert_eq!(ReplyFrame::decode(&header, &[]), Err(WireError::Malformed("status")));
 }
 
 #[test]

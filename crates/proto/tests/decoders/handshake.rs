@@ -7,9 +7,7 @@ use polyrail_proto::wire::{Card, VERSION};
 use proptest::prelude::*;
 
 use crate::messages::{card, text};
-use crate::noise::{
-    ENVELOPE_PREFIX, UNKNOWN_FIELDS, assert_names_both_versions, extended, is_too_large, noise, with_version,
-};
+use crate::noise::{ENVELOPE_PREFIX, assert_names_both_versions, is_too_large, noise, with_version};
 use crate::{checks, seeded::seeded};
 
 const TOKEN: &str = "the cluster's secret";
@@ -64,7 +62,6 @@ proptest! {
         token in prop::option::of(text()),
         lane in prop::option::of(1..u64::MAX),
         nonces: [[u8; 16]; 2],
-        later_version: bool,
         noise in noise(),
     ) {
         let dialling = Identity { name: &name, token: token.as_deref(), ..DIALLER };
@@ -74,7 +71,7 @@ proptest! {
                 assert_eq!(message_size(&message[..len]), Ok((len >= ENVELOPE_PREFIX).then_some(message.len())));
             }
             noise.assail(&message, checks::handshake);
-            if later_version { extended(&message, UNKNOWN_FIELDS) } else { message }
+            message
         };
         let (listener, greeting) = Listener::greet(listening, nonces[0]);
         let wanted = lane.map(|lane| (lane, card.incarnation));

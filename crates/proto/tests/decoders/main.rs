@@ -5,7 +5,6 @@ mod frames;
 mod handshake;
 mod messages;
 mod noise;
-mod released;
 #[path = "../common/seeded.rs"]
 mod seeded;
 mod sizes;

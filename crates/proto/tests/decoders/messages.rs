@@ -5,12 +5,12 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use polyrail_proto::limits::{MAX_CARD_BYTES, MAX_FRAME_BYTES, MAX_NAME_BYTES, MAX_RAILS};
 use polyrail_proto::target::{MAX_UNSETTLED, Receipts};
-use polyrail_proto::wire::{Card, Descriptor, Listing, Place, RailInfo, Reply, Status, Transport, VERSION, WireError};
+use polyrail_proto::wire::{Card, Descriptor, Listing, Place, RailInfo, Reply, Transport, VERSION, WireError};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
 use crate::frames::reply;
-use crate::noise::{UNKNOWN_FIELDS, assert_names_both_versions, extended, is_too_large, noise, with_version};
+use crate::noise::{assert_names_both_versions, extended, is_too_large, noise, with_version};
 use crate::{checks, seeded::seeded};
 
 pub fn text() -> impl Strategy<Value = String> {
@@ -71,11 +71,10 @@ fn receipts(replies: impl IntoIterator<Item = (u64, Reply)>) -> Receipts {
 
 /// What holds of every message that stands alone in an envelope.
 fn check_envelope<T: PartialEq + std::fmt::Debug>(value: T, bytes: &[u8], decode: fn(&[u8]) -> Result<T, WireError>) {
-    assert_eq!(decode(bytes).as_ref(), Ok(&value));
-    assert_eq!(decode(&extended(bytes, UNKNOWN_FIELDS)), Ok(value));
+    assert_eq!(decode(bytes), Ok(value));
     assert!((0..bytes.len()).all(|len| decode(&bytes[..len]).is_err()), "a part passed for the whole");
     assert!(decode(&[bytes, &[0]].concat()).is_err());
-    for theirs in [0, VERSION + 1, u16::MAX] {
+    for theirs in [VERSION - 1, VERSION + 1, u16::MAX] {
         assert_names_both_versions(&decode(&with_version(bytes, theirs)).unwrap_err().to_string(), theirs);
     }
     assert!(is_too_large(decode(&[&bytes[..6], &[0xff; 4]].concat())));
@@ -93,9 +92,9 @@ proptest! {
     }
 
     #[test]
-    fn a_rail_of_an_unknown_kind_is_left_out(card in card()) {
-        let rail = b"\x2a\x14\x0a\x05laser\x1a\x0bnot an addr";
-        prop_assert_eq!(Card::decode(&extended(&card.encode(), rail)), Ok(card));
+    fn a_rail_of_an_unknown_kind_is_refused(card in card()) {
+        let rail = b"\x2a\x07\x0a\x05laser";
+        prop_assert_eq!(Card::decode(&extended(&card.encode(), rail)), Err(WireError::Malformed("rail")));
     }
 
     #[test]
@@ -110,8 +109,7 @@ proptest! {
     fn listings(regions in vec(descriptor(), 0..8), next: Option<u64>, noise in noise()) {
         let listing = Listing { regions, next };
         let bytes = listing.to_bytes();
-        prop_assert_eq!(Listing::from_bytes(&bytes), Ok(listing.clone()));
-        prop_assert_eq!(Listing::from_bytes(&[&bytes, UNKNOWN_FIELDS].concat()), Ok(listing));
+        prop_assert_eq!(Listing::from_bytes(&bytes), Ok(listing));
         noise.assail(&bytes, checks::listing);
     }
 
@@ -119,8 +117,7 @@ proptest! {
     fn receipts_of_a_lane(replies in prop::collection::btree_map(0..200u64, reply(), 0..20), noise in noise()) {
         let receipts = receipts(replies);
         let bytes = receipts.to_bytes();
-        prop_assert_eq!(Receipts::from_bytes(&bytes), Ok(receipts.clone()));
-        prop_assert_eq!(Receipts::from_bytes(&[&bytes, UNKNOWN_FIELDS].concat()), Ok(receipts));
+        prop_assert_eq!(Receipts::from_bytes(&bytes), Ok(receipts));
         noise.assail(&bytes, checks::receipts);
     }
 }
@@ -183,7 +180,6 @@ fn receipts_must_be_in_order_and_no_more_than_a_lane_holds() {
 }
 
 #[test]
-fn a_receipt_with_an_unknown_status_is_no_success() {
-    let receipts = Receipts::from_bytes(b"\x0a\x04\x08\x01\x10\x7f").unwrap();
-    assert_eq!(receipts.get(1).unwrap().status, Status::Unsupported);
+fn a_receipt_with_an_unknown_status_is_refused() {
+    assert_eq!(Receipts::from_bytes(b"\x0a\x04\x08\x01\x10\x7f"), Err(WireError::Malformed("status")));
 }

@@ -8,9 +8,6 @@ use proptest::sample::Index;
 /// Magic, version and length.
 pub const ENVELOPE_PREFIX: usize = 10;
 
-/// Fields 100 to 103 of a later version, one of each wire type.
-pub const UNKNOWN_FIELDS: &[u8] = b"\xa0\x06\x01\xa9\x0612345678\xb2\x06\x03new\xbd\x061234";
-
 #[derive(Debug)]
 pub struct Noise {
     edits: Vec<(Index, u8)>,

@@ -262,7 +262,6 @@ impl World {
                 outbound.last_stored = Some(id);
             }
             ReplyFrame::Card(card) => self.adopt(peer, Card::decode(card).unwrap()),
-            ReplyFrame::Unsupported => panic!("the target sent a frame that its own version does not know"),
         }
     }
 

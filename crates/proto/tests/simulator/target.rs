@@ -153,7 +153,6 @@ impl World {
                 (reply, body) = self.fence(lane);
                 Ok(reply)
             }
-            RequestFrame::Unsupported => panic!("the initiator sent a request that its own version does not know"),
         };
         self.answer(link, id, result.unwrap_or_else(|refusal| refusal), &body);
     }

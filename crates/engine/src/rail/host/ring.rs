@@ -221,9 +221,9 @@ mod tests {
     use super::super::messages::{FORGET, RINGS, SHARE, SHARE_GPU, WAKE};
     use super::*;
 
-    /// Two releases may meet on one host, and the handshake itself passes through the rings.
+    /// The handshake itself passes through the rings, so engines of two wire versions need them to name each other.
     #[test]
-    fn what_is_shared_is_as_the_first_release_has_it() {
+    fn what_the_handshake_passes_through_is_the_same_in_every_version() {
         assert_eq!((CONTROL, CAPACITY, size_of::<Side>()), (65_536, 1_048_576, 512));
         let side = [offset_of!(Side, consumed), offset_of!(Side, sleeps), offset_of!(Side, facts)];
         assert_eq!((side, offset_of!(Facts, reads_process), offset_of!(Facts, failures)), ([128, 256, 384], 8, 16));

@@ -50,17 +50,14 @@ fn another_wire_version_is_refused_with_both_named() {
 }
 
 #[test]
-fn a_later_engines_additions_are_skipped() {
+fn an_unknown_request_closes_its_lane_and_no_other() {
     alone(|| {
-        let remote = Remote::local(&Rail::TCP.setup());
-        let mut card = [remote.card.to_bytes(), b"\xfa\x07\x03new".to_vec()].concat();
-        let length = card.len() as u32 - 10;
-        card[6..10].copy_from_slice(&length.to_le_bytes());
-        assert_eq!(Card::from_bytes(&card).unwrap().incarnation(), remote.card.incarnation());
-
-        let mut mock = Mock::lane(&remote, 1).unwrap();
-        mock.send(&[frame(99, 1, b"a new request", &[7; 100_000]), frame(kind::PING, 2, &[], &[])].concat());
-        assert_eq!([mock.status(), mock.status()], [Status::Unsupported as u16, Status::Ok as u16]);
+        let pair = Rail::TCP.pair();
+        let mut mock = Mock::lane(&pair.remote, 1).unwrap();
+        mock.send(&[frame(99, 1, b"no request", &[]), frame(kind::NOTIFY, 2, b"behind it", &[])].concat());
+        mock.assert_hung_up();
+        assert!(pair.remote.messages().is_empty());
+        pair.assert_works();
     });
 }
 
