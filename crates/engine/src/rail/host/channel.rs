@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Weak};
 
 use polyrail_proto::RegionId;
 use polyrail_proto::wire::{Loan, Rights};
 
+use super::credentials::Credentials;
 use super::gpu::GpuRegions;
 use super::messages::{self, FORGET, Message, RINGS, SHARE, SHARE_GPU, WAKE};
 use super::pull::{Pull, read_process};
@@ -50,24 +51,12 @@ pub(super) struct HostChannel {
 
 impl HostChannel {
     pub fn new(socket: Socket) -> Self {
-        let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: 0 };
-        let mut size = size_of_val(&peer) as libc::socklen_t;
-        // SAFETY: the kernel writes at most `size` bytes to `peer`.
-        let me = unsafe {
-            libc::getsockopt(
-                socket.as_raw_fd(),
-                libc::SOL_SOCKET,
-                libc::SO_PEERCRED,
-                (&raw mut peer).cast(),
-                &mut size,
-            );
-            libc::geteuid()
-        };
+        let Credentials { process, same_user } = Credentials::of_peer(&socket);
         Self {
             socket,
             rings: None,
-            process: peer.pid,
-            same_user: peer.uid == me,
+            process,
+            same_user,
             reads_process: None,
             shared: BTreeMap::new(),
             mapped: BTreeMap::new(),

@@ -6,6 +6,7 @@
 //! exists only in one network namespace and leaves no file behind.
 
 mod channel;
+mod credentials;
 mod gpu;
 mod messages;
 mod pull;

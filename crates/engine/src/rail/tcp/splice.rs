@@ -67,8 +67,15 @@ impl Pipe {
         let mut pipe =
             Self { _counted: Arc::clone(tally), read: Unshared::new(read), write: Unshared::new(write), held: 0 };
         // A container's profile may forbid either call. Once pages are in the pipe, it is too late to copy them.
-        pipe.fill(&[]).map_err(|error| failed("vmsplice", error))?;
-        pipe.pass_on(&pipe.write, 0).map_err(|error| failed("splice", error))?;
+        // So one byte is passed to a second pipe: the kernel refuses a pipe's own other end.
+        let (_read, scratch) =
+            rustix::pipe::pipe_with(PipeFlags::CLOEXEC).map_err(|error| failed("making a pipe", error.into()))?;
+        let taken = pipe.fill(&[Span::of(b"?")]).map_err(|error| failed("vmsplice", error))?;
+        let passed = pipe.pass_on(&scratch, taken).map_err(|error| failed("splice", error))?;
+        if taken != 1 || passed != 1 {
+            return Err(io::Error::other("a trial of vmsplice and splice moved nothing"));
+        }
+        pipe.held = 0;
         Ok(pipe)
     }
 
@@ -107,14 +114,74 @@ fn without_sigpipe(splice: impl FnOnce() -> io::Result<usize>, wanted: usize) ->
         let (mut sigpipe, mut before) = (std::mem::zeroed(), std::mem::zeroed());
         libc::sigaddset(&mut sigpipe, libc::SIGPIPE);
         libc::pthread_sigmask(libc::SIG_BLOCK, &sigpipe, &mut before);
+        let was_blocked = libc::sigismember(&before, libc::SIGPIPE) == 1;
+        // One that is pending already is the program's, and ours would merge with it.
+        let mut pending = std::mem::zeroed();
+        let was_pending =
+            was_blocked && libc::sigpending(&mut pending) == 0 && libc::sigismember(&pending, libc::SIGPIPE) == 1;
         let result = splice();
-        if libc::sigismember(&before, libc::SIGPIPE) == 0 {
-            // A call that fails after sending some bytes raises it too.
-            if !result.as_ref().is_ok_and(|sent| *sent == wanted || *sent == 0) {
-                libc::sigtimedwait(&sigpipe, null_mut(), &std::mem::zeroed());
-            }
+        // A call that fails after sending some bytes raises it too.
+        if !was_pending && !result.as_ref().is_ok_and(|sent| *sent == wanted || *sent == 0) {
+            libc::sigtimedwait(&sigpipe, null_mut(), &std::mem::zeroed());
+        }
+        if !was_blocked {
             libc::pthread_sigmask(libc::SIG_SETMASK, &before, null_mut());
         }
         result
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+    use crate::rail::share;
+    use crate::sync::without_signals;
+
+    fn is_sigpipe_pending() -> bool {
+        // SAFETY: zeroes are a valid set, and the calls only fill it in and read it.
+        unsafe {
+            let mut pending = std::mem::zeroed();
+            libc::sigpending(&mut pending);
+            libc::sigismember(&pending, libc::SIGPIPE) == 1
+        }
+    }
+
+    /// A new pipe that holds four bytes, and the two ends of a connection.
+    fn filled_pipe() -> (Pipe, Socket, UnixStream) {
+        let mut pipe = Pipe::new(&Arc::default()).unwrap();
+        assert_eq!(pipe.fill(&[Span::of(b"data")]).unwrap(), 4);
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        (pipe, share(ours.into()), theirs)
+    }
+
+    #[test]
+    fn the_trial_leaves_nothing_in_a_new_pipe() {
+        let (mut pipe, ours, mut theirs) = filled_pipe();
+        pipe.drain(&ours).unwrap();
+        drop(ours);
+        let mut received = Vec::new();
+        theirs.read_to_end(&mut received).unwrap();
+        assert!(pipe.is_empty());
+        assert_eq!(received, b"data");
+    }
+
+    #[test]
+    fn a_caller_that_blocks_sigpipe_is_left_only_with_its_own() {
+        polyrail_lab::alone(|| {
+            let (mut pipe, ours, _) = filled_pipe();
+            without_signals(|| {
+                assert_eq!(pipe.drain(&ours).unwrap_err().kind(), io::ErrorKind::BrokenPipe);
+                assert!(!is_sigpipe_pending());
+                // SAFETY: the signal is blocked.
+                unsafe { libc::raise(libc::SIGPIPE) };
+                pipe.drain(&ours).unwrap_err();
+                assert!(is_sigpipe_pending());
+                // SAFETY: it installs no handler, and discards the pending signal.
+                unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+            });
+        });
     }
 }
