@@ -49,7 +49,8 @@ impl Engine {
     /// Allocates and registers memory that peers may read and write, and that processes on this host may map
     /// writable through [`Region::shared_memory`]. Deregistering does not revoke such a mapping.
     ///
-    /// Its pages come in on first use, so a large one costs nothing until then. It is zeroed, unless it is from UCX.
+    /// Its pages come in on first use, but all of them count against the limits on memory from the start. It is
+    /// zeroed, unless it is from UCX.
     #[doc(hidden)]
     pub fn allocate_mappable(&self, allocator: Allocator, len: usize) -> Result<Region> {
         self.shared.check_open()?;

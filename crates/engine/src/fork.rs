@@ -20,6 +20,7 @@ static WORDS_USED: AtomicUsize = AtomicUsize::new(0);
 
 extern "C" fn in_child() {
     GENERATION.fetch_add(1, Relaxed);
+    crate::memory::forget_reservations();
     for (index, word) in OWNED.iter().enumerate().take(WORDS_USED.load(Relaxed)) {
         let bits = word.swap(0, Relaxed);
         for bit in (0..64).filter(|bit| bits >> bit & 1 == 1) {

@@ -1,6 +1,7 @@
 //! Where an engine's own memory comes from.
 
-mod ceiling;
+mod budget;
+mod control_group;
 
 use std::any::Any;
 use std::os::fd::{AsFd, OwnedFd};
@@ -9,7 +10,8 @@ use std::{fmt, io};
 
 use rustix::fs::SealFlags;
 
-use self::ceiling::{check_control_group_has, check_machine_has};
+use self::budget::Reservation;
+pub(crate) use self::budget::forget_reservations;
 use super::{Backing, Mapping, Medium, sealed_memfd};
 use crate::SharedMemory;
 use crate::fork::Unshared;
@@ -45,33 +47,31 @@ impl Allocator {
 
     /// The memory, and what keeps it.
     pub(crate) fn allocate(self, roster: &Roster, len: usize) -> io::Result<(Backing, Arc<dyn Any + Send + Sync>)> {
-        if len >= WORTH_SHARING {
-            check_control_group_has(len)?;
-        }
-        let (backing, Mappable { keeper, file, .. }) = self.allocate_mappable(roster, len)?;
+        let (backing, Mappable { keeper, file, mut reservation, .. }) = self.allocate_mappable(roster, len)?;
         let Some(mapping) = keeper.downcast_ref::<Mapping>() else {
             // SAFETY: UCX has allocated these bytes, and nothing else uses them yet. This also faults the pages in.
             unsafe { std::ptr::with_exposed_provenance_mut::<u8>(backing.base).write_bytes(0, len) };
-            return Ok((backing, keeper));
+            reservation.touched(len)?;
+            return Ok((backing, Arc::new((keeper, reservation))));
         };
-        mapping.populate(self != Self::Mmap)?;
+        mapping.populate(self != Self::Mmap, |bytes| reservation.touched(bytes))?;
         // The seal leaves our mapping the only writable one that there can ever be.
         let seal = SealFlags::FUTURE_WRITE | SealFlags::SEAL;
         let file =
             file.filter(|file| len >= WORTH_SHARING && rustix::fs::fcntl_add_seals(file, seal).is_ok()).map(Arc::new);
         let share = file.as_ref().map(Arc::downgrade).unwrap_or_default();
-        Ok((Backing { share, ..backing }, Arc::new((keeper, file))))
+        Ok((Backing { share, ..backing }, Arc::new((keeper, file, reservation))))
     }
 
     /// The same, neither faulted in nor sealed against other writable mappings, and not zeroed if it is from UCX.
     pub(crate) fn allocate_mappable(self, roster: &Roster, len: usize) -> io::Result<(Backing, Mappable)> {
-        check_machine_has(len)?;
+        let reservation = Reservation::new(len)?;
         let (mut file, mut segment) = (None, None);
         let mapping = match self {
             Self::Ucx => {
                 return roster
                     .allocate_with_ucx(len)
-                    .map(|(backing, keeper)| (backing, Mappable { keeper, file, segment }));
+                    .map(|(backing, keeper)| (backing, Mappable { keeper, file, segment, reservation }));
             }
             Self::Mmap => Mapping::anonymous(len)?,
             Self::Sysv => attach_segment(len, segment.insert(-1))?,
@@ -79,7 +79,10 @@ impl Allocator {
                 Mapping::of_file(file.insert(sealed_memfd("polyrail-region", len.max(1))?).as_fd(), len, true)?
             }
         };
-        Ok((Backing::new(Medium::Host, mapping.base(), len), Mappable { keeper: Arc::new(mapping), file, segment }))
+        Ok((
+            Backing::new(Medium::Host, mapping.base(), len),
+            Mappable { keeper: Arc::new(mapping), file, segment, reservation },
+        ))
     }
 }
 
@@ -89,6 +92,7 @@ pub(crate) struct Mappable {
     keeper: Arc<dyn Any + Send + Sync>,
     file: Option<Unshared<OwnedFd>>,
     segment: Option<i32>,
+    reservation: Reservation,
 }
 
 impl Mappable {

@@ -11,6 +11,7 @@ use rustix::mm::{MapFlags, ProtFlags};
 use crate::fork::{Origin, Unshared};
 
 const MADV_COLLAPSE: i32 = 25;
+const POPULATED_AT_ONCE: usize = 64 << 20;
 
 pub(crate) fn page_size() -> usize {
     // SAFETY: `sysconf` only returns a number.
@@ -114,29 +115,41 @@ impl Mapping {
         if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
     }
 
-    /// Faults every page of a new mapping in, as huge pages where the kernel will give them.
-    pub(super) fn populate(&self, shared: bool) -> io::Result<()> {
+    /// Faults every page of a new mapping in, as huge pages where the kernel will give them. It does so in steps, and
+    /// tells `touched` how many bytes each had.
+    pub(super) fn populate(&self, shared: bool, mut touched: impl FnMut(usize) -> io::Result<()>) -> io::Result<()> {
         _ = self.advise(0, self.len, libc::MADV_HUGEPAGE);
+        let step = POPULATED_AT_ONCE.max(huge_page_size(page_size()));
+        for start in (0..self.len).step_by(step) {
+            let len = step.min(self.len - start);
+            if shared {
+                self.collapse(start, len);
+            }
+            match self.advise(start, len, libc::MADV_POPULATE_WRITE) {
+                // Before Linux 5.14.
+                Err(error) if error.raw_os_error() == Some(libc::EINVAL) => self.touch(start, len),
+                result => result?,
+            }
+            touched(len)?;
+        }
+        Ok(())
+    }
+
+    /// Shared memory often gets no huge page on a fault, but one small page is enough to collapse around.
+    fn collapse(&self, start: usize, len: usize) {
         let huge = huge_page_size(page_size());
-        // Shared memory often gets no huge page on a fault, but one small page is enough to collapse around.
-        for offset in (0..self.len / huge).map(|page| page * huge).take_while(|_| shared) {
+        for offset in (0..len / huge).map(|page| start + page * huge) {
             let collapsed =
                 self.advise(offset, 1, libc::MADV_POPULATE_WRITE).and(self.advise(offset, huge, MADV_COLLAPSE));
             if collapsed.is_err_and(|error| error.raw_os_error() == Some(libc::EINVAL)) {
                 break;
             }
         }
-        match self.advise(0, self.len, libc::MADV_POPULATE_WRITE) {
-            // Before Linux 5.14.
-            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => self.touch(),
-            result => result?,
-        }
-        Ok(())
     }
 
-    /// Only for a writable mapping that is still all zeros, and that nothing else uses yet.
-    fn touch(&self) {
-        for page in (self.base..self.base + self.len).step_by(page_size()) {
+    /// Only for a writable range that is still all zeros, and that nothing else uses yet.
+    fn touch(&self, start: usize, len: usize) {
+        for page in (self.base + start..self.base + start + len).step_by(page_size()) {
             // SAFETY: the page is ours and writable, and nothing else uses it.
             unsafe { std::ptr::with_exposed_provenance_mut::<u8>(page).write_volatile(0) };
         }
@@ -173,7 +186,7 @@ mod tests {
             pages.map(|page| page & 1)
         };
         assert_eq!(resident(), [0; 5]);
-        mapping.touch();
+        mapping.touch(0, len);
         assert_eq!(resident(), [1; 5]);
     }
 

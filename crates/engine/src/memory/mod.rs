@@ -16,7 +16,7 @@ use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::{Arc, Mutex, Weak};
 
 pub use allocator::Allocator;
-pub(crate) use allocator::Mappable;
+pub(crate) use allocator::{Mappable, forget_reservations};
 pub(crate) use mapping::{Mapping, page_size, sealed_memfd};
 pub(crate) use medium::{Medium, Move, Room, carry, status_of};
 use polyrail_proto::RegionId;
