@@ -8,6 +8,11 @@ use crate::{Error, ErrorKind, Result};
 /// The port is zero if none is given. It is for Polyrail's other crates, and not stable.
 #[doc(hidden)]
 pub fn resolve(address: &str) -> Result<Vec<SocketAddr>> {
+    if let Some((_, place)) = address.rsplit_once('@') {
+        // What stands before the sign may be a password.
+        let message = format!("the address that ends in {place:?} is not usable: it cannot name a user or a password");
+        return Err(Error::new(ErrorKind::BadAddress, message));
+    }
     let bad = |why: &str| Error::new(ErrorKind::BadAddress, format!("{address:?} is not a usable address: {why}"));
     let is_v6 = |host: &str| host.split('%').next().is_some_and(|ip| ip.parse::<Ipv6Addr>().is_ok());
     let text = address.trim();

@@ -38,7 +38,8 @@ impl EngineBuilder {
     }
 
     /// Where peers find it: `host` or `host:port`. Given a loopback address, the engine uses loopback alone. Given
-    /// another, or none, it uses every usable interface. Without a port it takes any.
+    /// another, or none, it uses every usable interface. Without a port it takes any. Other machines are
+    /// admitted only with a [token](Settings::token).
     pub fn listen(self, address: impl Into<String>) -> Self {
         Self { address: Some(address.into()), ..self }
     }
@@ -68,9 +69,11 @@ impl EngineBuilder {
         if let Err(error) = watching {
             log::info!("rails that appear later will not be noticed: {error}");
         }
-        if !self.dial_only && !roster.loopback_only && settings.token.is_none() {
+        if !self.dial_only && !roster.loopback_only && settings.no_token {
             let port = roster.address.port();
-            log::warn!("without POLYRAIL_TOKEN, anyone who can reach port {port} can use this engine's regions");
+            log::warn!(
+                "with POLYRAIL_NO_TOKEN instead of POLYRAIL_TOKEN, anyone who can reach port {port} can use our regions"
+            );
         }
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let rails = roster.reports().iter().filter(|rail| rail.unused.is_none()).count();

@@ -46,6 +46,7 @@ mod lane;
 mod link;
 mod locality;
 mod locals;
+mod logging;
 mod machine;
 mod media;
 mod memory;
@@ -73,12 +74,13 @@ pub use crate::embedding::SharedMemory;
 pub use crate::engine::{Engine, EngineBuilder};
 pub use crate::error::{Error, ErrorKind, Result};
 pub use crate::inbox::Notification;
+pub use crate::logging::init_logging;
 pub use crate::memory::Allocator;
 pub use crate::peer::Peer;
 pub use crate::prepared::{AnyRegion, Prepared};
 pub use crate::region::{Region, RemoteRegion};
 pub use crate::report::{GpuPath, LaneReport, RailReport};
-pub use crate::settings::{Settings, init_logging, parse_size};
+pub use crate::settings::{Settings, parse_size};
 pub use crate::transfer::Transfer;
 
 /// What an engine refuses to go beyond. A later release may raise them.

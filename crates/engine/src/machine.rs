@@ -14,9 +14,9 @@ pub fn machine_id() -> &'static str {
     &ID
 }
 
-/// Whether an accepted TCP connection with these two ends was opened in this network namespace.
+/// Whether the far end of an established TCP connection is in this network namespace.
 ///
-/// It was if its source is one of our own addresses, since the handshake's replies to such an address never leave the
+/// It is if its address is one of our own addresses, since the handshake's replies to such an address never leave the
 /// machine. If the addresses cannot be listed, the answer is no.
 pub fn is_from_this_machine(local: SocketAddr, peer: SocketAddr) -> bool {
     let source = peer.ip().to_canonical();

@@ -1,23 +1,24 @@
-//! Every setting, and the one place that reads the environment.
+//! Every setting, and reading them from the environment.
 
-use std::io::Write;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::monitor::plain;
+use crate::logging::{self, Filter};
 use crate::{Allocator, Error, ErrorKind, Result, Transport};
 
-const LOG: &str = "POLYRAIL_LOG";
+const THREADS: RangeInclusive<usize> = 1..=256;
 
 /// Applies a variable's text to the settings, or says what is wrong with it.
 type Reader = fn(&mut Settings, &str) -> std::result::Result<(), String>;
 
 const VARIABLES: [(&str, Reader); 10] = [
     ("POLYRAIL_TRANSPORTS", |to, text| {
-        list(text).map(str::parse).collect::<std::result::Result<_, _>>().map(|all| to.transports = all)
+        to.transports = list(text)?.into_iter().map(str::parse).collect::<std::result::Result<_, _>>()?;
+        Ok(())
     }),
     ("POLYRAIL_RAILS", |to, text| {
-        to.rails = list(text).map(str::to_owned).collect();
+        to.rails = list(text)?.into_iter().map(str::to_owned).collect();
         Ok(())
     }),
     ("POLYRAIL_TOKEN", |to, text| {
@@ -34,8 +35,8 @@ const VARIABLES: [(&str, Reader); 10] = [
         Ok(())
     }),
     ("POLYRAIL_ALLOCATOR", |to, text| text.parse().map(|allocator| to.allocator = allocator)),
-    // The log is the process's, not an engine's, so `init_logging` applies this one.
-    (LOG, |_, _| Ok(())),
+    // The log is the process's, not an engine's, so `init_logging` applies this one. It is only checked here.
+    (logging::VARIABLE, |_, text| Filter::parse(text).map(drop)),
     ("POLYRAIL_TIMEOUT", |to, text| {
         let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
         to.timeout =
@@ -43,7 +44,7 @@ const VARIABLES: [(&str, Reader); 10] = [
         Ok(())
     }),
     ("POLYRAIL_THREADS", |to, text| {
-        let threads = text.parse().ok().filter(|threads| (1..=256).contains(threads));
+        let threads = text.parse().ok().filter(|threads| THREADS.contains(threads));
         to.threads = Some(threads.ok_or(format!("{text:?} is not a number from 1 to 256"))?);
         Ok(())
     }),
@@ -57,8 +58,10 @@ const VARIABLES: [(&str, Reader); 10] = [
     }),
 ];
 
-fn list(text: &str) -> impl Iterator<Item = &str> {
-    text.split([',', ' ']).filter(|item| !item.is_empty())
+/// An empty list would allow everything, which is not what someone who sets one means.
+fn list(text: &str) -> std::result::Result<Vec<&str>, String> {
+    let items: Vec<_> = text.split([',', ' ']).filter(|item| !item.is_empty()).collect();
+    if items.is_empty() { Err(format!("{text:?} names nothing")) } else { Ok(items) }
 }
 
 /// How an engine behaves. Each field has an environment variable, `POLYRAIL_` and its name in capitals.
@@ -143,6 +146,9 @@ impl Settings {
             let message = "both a token (POLYRAIL_TOKEN) and POLYRAIL_NO_TOKEN (--no-token) are set; choose one";
             return Err(Error::new(ErrorKind::Invalid, message));
         }
+        if let Some(threads) = self.threads.filter(|threads| !THREADS.contains(threads)) {
+            return Err(Error::new(ErrorKind::Invalid, format!("{threads} is not a number of threads from 1 to 256")));
+        }
         Ok(self)
     }
 
@@ -157,19 +163,6 @@ pub fn clean_token(text: &str) -> Result<String> {
         "" => Err(Error::new(ErrorKind::Invalid, "the token is empty")),
         token => Ok(token.to_owned()),
     }
-}
-
-/// Sends Polyrail's log to standard error, filtered by `POLYRAIL_LOG` (default `warn`).
-/// A program with a logger of its own for the `log` crate need not call this, and keeps that logger if it does.
-pub fn init_logging() {
-    let filter = std::env::var(LOG).ok().filter(|filter| !filter.trim().is_empty());
-    _ = env_logger::Builder::new()
-        .parse_filters(filter.as_deref().unwrap_or("warn"))
-        .format(|out, record| {
-            let (time, message) = (out.timestamp_millis(), record.args().to_string());
-            writeln!(out, "[{time} {:<5} {}] {}", record.level(), record.target(), plain(&message))
-        })
-        .try_init();
 }
 
 /// Reads a size such as `4096`, `512mb`, `1.5G` or `16 MiB`. Every unit is a power of 1024.

@@ -168,7 +168,10 @@ impl Dialler {
         if let Some(token) = me.token
             && proof(token, LISTENER, &self.greeting, &self.hello).verify_slice(&welcome.proof).is_err()
         {
-            return Err(Failure::new(FailureKind::Unauthorized, "the listener does not know the token"));
+            return Err(Failure::new(
+                FailureKind::Unauthorized,
+                "the listener does not know the token (POLYRAIL_TOKEN)",
+            ));
         }
         let card = Card::decode(&welcome.card)?;
         if card.incarnation != self.greeting.incarnation {
@@ -208,11 +211,11 @@ impl Listener {
         within("engine name", hello.name.len(), MAX_NAME_BYTES)?;
         let objection = match (me.token, hello.proof.is_empty()) {
             (None, true) => None,
-            (None, false) => Some("the dialler has a token and the listener has none"),
+            (None, false) => Some("the dialler has a token (POLYRAIL_TOKEN) and the listener has none"),
             (Some(_), true) => Some("the listener wants a token (POLYRAIL_TOKEN) and the dialler has none"),
             (Some(token), false) => {
                 let proof = proof(token, DIALLER, &self.greeting, &hello);
-                proof.verify_slice(&hello.proof).is_err().then_some("the two engines' tokens differ")
+                proof.verify_slice(&hello.proof).is_err().then_some("the two engines' tokens differ (POLYRAIL_TOKEN)")
             }
         };
         if let Some(objection) = objection {

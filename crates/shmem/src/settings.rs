@@ -19,7 +19,9 @@ fn variable(name: &str) -> Option<(String, OsString)> {
 
 impl Settings {
     pub fn from_env() -> Result<Self, String> {
-        let heap = variable("SYMMETRIC_SIZE").map_or(Ok(DEFAULT_HEAP), |(name, value)| {
+        // The second is Open MPI's name for it.
+        let size = variable("SYMMETRIC_SIZE").or_else(|| variable("SYMMETRIC_HEAP_SIZE"));
+        let heap = size.map_or(Ok(DEFAULT_HEAP), |(name, value)| {
             let size = value.to_str().and_then(parse_size);
             size.ok_or(format!("{name}: {value:?} is not a size, such as 4096, 20m or 1.5G"))
         })?;

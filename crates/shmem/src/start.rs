@@ -78,8 +78,7 @@ struct Layout {
 fn learn_layout(rounds: &Rounds, heap: usize) -> io::Result<Layout> {
     let (me, pes) = rounds.launcher.position();
     // As for the engine, a host is a kernel and a network namespace.
-    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
-    let host = format!("{boot}{}", std::fs::metadata("/proc/thread-self/ns/net")?.ino());
+    let host = format!("{}/{}", polyrail::internal::machine_id(), std::fs::metadata("/proc/thread-self/ns/net")?.ino());
     let terms = format!("Polyrail {} and a symmetric heap of {heap} bytes", env!("CARGO_PKG_VERSION"));
     let mut token = vec![0; if me == 0 { 16 } else { 0 }];
     getrandom::fill(&mut token).map_err(|error| io::Error::other(error.to_string()))?;
@@ -161,7 +160,11 @@ pub fn start(call: Site, prepared: Prepared, launcher: &dyn Launcher, start: usi
     launcher.join()?;
     let Layout { hosts, on_host, cores_on_host, token } = learn_layout(&rounds, heap_len)?;
     // Only the launcher has carried it, so other users of the machine cannot write to the heap.
-    engine.token.get_or_insert(token);
+    if engine.token.is_none() {
+        engine.token = Some(token);
+        // A job always has a token, so an opt-out that was meant for other programs does not open it.
+        engine.no_token = false;
+    }
     let mut network = Network::start(format!("PE {me}"), engine, on_host.len() == pes).map_err(io::Error::other)?;
     let no_heap =
         |error| io::Error::other(format!("no symmetric heap (SHMEM_SYMMETRIC_SIZE, POLYRAIL_ALLOCATOR): {error}"));

@@ -1,6 +1,7 @@
 //! A connection's handshake, from either end.
 
 use std::io;
+use std::net::IpAddr;
 
 use polyrail_proto::LaneId;
 use polyrail_proto::handshake::{Dialler, Listener, Nonce, Terms, message_size};
@@ -13,6 +14,7 @@ use super::inbound::Inbound;
 use super::stream::Stream;
 use super::{Broken, Lane};
 use crate::link::Link;
+use crate::machine::is_from_this_machine;
 use crate::rail::FabricChannel;
 use crate::shared::Shared;
 
@@ -35,6 +37,19 @@ fn next_message(stream: &mut Stream) -> Result<Option<Vec<u8>>, Broken> {
             return Ok(None);
         }
     }
+}
+
+/// The address at the far end of a connection, if that is on another machine which nothing in the settings admits.
+/// A token admits whoever proves it, and the handshake sees to that.
+fn stranger(shared: &Shared, stream: &Stream) -> io::Result<Option<IpAddr>> {
+    if shared.settings.token.is_some() || shared.settings.no_token {
+        return Ok(None);
+    }
+    let socket = stream.channel.socket();
+    // The host rail's Unix sockets have no such addresses, and only this machine can reach them.
+    let Some(local) = socket.local_addr()?.as_socket() else { return Ok(None) };
+    let peer = socket.peer_addr()?.as_socket().ok_or(io::ErrorKind::NotConnected)?;
+    Ok((!is_from_this_machine(local, peer)).then(|| peer.ip().to_canonical()))
 }
 
 /// The channel that a lane moves to after its handshake, on our rail of this name.
@@ -87,6 +102,10 @@ impl Dialling {
             link.learn(shared, dialler.finish(shared.identity(), &message)?.into(), None);
             if let Some(mut channel) = self.fabric.as_mut().and_then(|fabric| fabric.1.take()) {
                 channel.join(&Terms::of(&message)?.ok_or(WireError::Malformed("welcome"))?)?;
+                // A key would let the listener read all of a region, which it could not do by dialling us.
+                if stranger(shared, stream)?.is_some() {
+                    channel.lend_nothing();
+                }
                 stream.channel = Box::new(channel);
             }
             self.welcomed = true;
@@ -154,6 +173,13 @@ impl Accepting {
     pub fn advance(&mut self, shared: &Shared, lane: &Lane, stream: &mut Stream) -> Result<Option<Inbound>, Broken> {
         let Some(hello) = next_message(stream)? else { return Ok(None) };
         let listener = self.0.take().ok_or(WireError::Malformed("second hello"))?;
+        if let Some(address) = stranger(shared, stream)? {
+            let objection = format!(
+                "the listener has no token, so it admits only its own machine and not {address}; \
+                 set the same POLYRAIL_TOKEN on both"
+            );
+            return Err(refuse(stream, Failure::new(FailureKind::Unauthorized, objection)));
+        }
         let card = shared.roster.card();
         let welcomed = listener.welcome(shared.identity(), &card.encode(), &hello).and_then(|(guest, welcome)| {
             let terms = Terms::of(&hello)?.filter(|_| guest.lane.is_some());

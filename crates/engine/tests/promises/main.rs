@@ -7,5 +7,6 @@ mod embedding;
 mod faults;
 mod media;
 mod monitoring;
+mod settings;
 mod support;
 mod verbs;

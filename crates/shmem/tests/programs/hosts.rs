@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use polyrail_lab::{Cut, Host, Lab, Layout, Metrics, Process, UNSHAPED, skip};
+use polyrail_lab::{Cut, Host, Lab, Layout, Metrics, Node, Process, UNSHAPED, skip};
 
 use crate::support::*;
 
@@ -30,6 +30,30 @@ fn near_and_far_pes_share_a_job() {
         "{output}"
     );
     families().for_each(|program| _ = Outcome::of(&mut across(&hosts, &placement, &program)).succeeded());
+}
+
+#[test]
+fn a_job_keeps_strangers_out_even_where_tokens_are_opted_out_of() {
+    let Some(mut lab) = Lab::new() else { return };
+    let hosts = [(); 2].map(|()| lab.host(Layout::Routed, &[UNSHAPED]));
+    let mut command = across(&hosts, &[0, 1], &scenarios());
+    command.arg("endure").env("POLYRAIL_NO_TOKEN", "1");
+    let mut job = Process::spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped()));
+    let mut rounds = BufReader::new(job.child().stdout.take().unwrap()).lines();
+    rounds.next().unwrap().unwrap();
+    let listening = hosts[0].shell("ss --no-header --listening --tcp --numeric");
+    let port = listening.split_whitespace().nth(3).unwrap().rsplit_once(':').unwrap().1;
+    let address = format!("{}:{port}", hosts[0].address(0));
+    for host in &hosts {
+        let refusal = Node::<()>::on(host).call(address.clone(), |(), address| {
+            let engine = polyrail::Engine::builder().settings(Default::default()).dial_only().start().unwrap();
+            engine.connect(&address).unwrap_err().to_string()
+        });
+        assert!(refusal.contains("the listener wants a token"), "{refusal}");
+    }
+    drop(job.child().stdin.take());
+    rounds.count();
+    assert_eq!(job.wait().code(), Some(0));
 }
 
 #[test]

@@ -74,6 +74,21 @@ fn shmem_info_prints_the_choices_once() {
 }
 
 #[test]
+fn open_mpis_name_for_the_size_of_the_heap_is_honoured() {
+    let mut job = oshrun(1, &scenarios());
+    job.arg("ring").env_remove("SHMEM_SYMMETRIC_SIZE").env("SHMEM_SYMMETRIC_HEAP_SIZE", "3M").env("SHMEM_INFO", "1");
+    let output = Outcome::of(&mut job).succeeded();
+    assert!(output.contains(": 3145728\n"), "{output}");
+}
+
+#[test]
+fn oshrun_starts_more_pes_than_its_soft_limit_on_descriptors_allows() {
+    let script = r#"ulimit -Sn 16 && exec "$0" -np 32 echo started"#;
+    let output = Outcome::of(Command::new("sh").args(["-c", script]).arg(tool("oshrun"))).succeeded();
+    assert_eq!(output, "started\n".repeat(32));
+}
+
+#[test]
 fn oshrun_runs_any_program_and_refuses_bad_options() {
     let run = |arguments: &[&str]| Outcome::of(Command::new(tool("oshrun")).args(arguments));
     assert_eq!(run(&["-n", "3", "-x", "WORD=hi", "--oversubscribe", "printenv", "WORD"]).succeeded(), "hi\n".repeat(3));

@@ -58,6 +58,11 @@ impl FabricChannel {
         self.port.connect(self.tag, &theirs.address, theirs.tag)
     }
 
+    /// Has all that we send travel as messages, so that the peer is given no key.
+    pub fn lend_nothing(&mut self) {
+        self.lender.allowed = false;
+    }
+
     fn with<R>(&self, work: impl FnOnce(&mut Exchange) -> io::Result<R>) -> io::Result<R> {
         self.port.with(self.tag, Next::Stay, work)
     }

@@ -12,6 +12,7 @@ mod mock;
 mod ports;
 mod restarts;
 mod slow_links;
+mod strangers;
 mod topology;
 mod trust;
 mod wire;

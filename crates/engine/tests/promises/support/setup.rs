@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{Buffer, Far, Memory, Remote, done};
 
 /// Settings that can be sent to a node. The environment plays no part.
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Setup {
     /// `None` means every interface, so it is for a lab's hosts and the guest only.
     pub listen: Option<String>,
@@ -19,13 +19,33 @@ pub struct Setup {
     pub transports: Vec<String>,
     pub rails: Vec<String>,
     pub token: Option<String>,
+    pub no_token: bool,
     pub metrics: Option<String>,
     pub host_dir: Option<std::path::PathBuf>,
 }
 
+impl Default for Setup {
+    /// Every interface, and the token that lets the hosts of a lab meet.
+    fn default() -> Setup {
+        Setup {
+            listen: None,
+            name: None,
+            transports: Vec::new(),
+            rails: Vec::new(),
+            token: Some("the lab's token".to_owned()),
+            no_token: false,
+            metrics: None,
+            host_dir: None,
+        }
+    }
+}
+
 impl Setup {
+    /// An engine on IPv4's loopback has no token, as by default.
     pub fn at(address: impl Into<String>) -> Setup {
-        Setup { listen: Some(address.into()), ..Setup::default() }
+        let address = address.into();
+        let token = Setup::default().token.filter(|_| !address.starts_with("127."));
+        Setup { listen: Some(address), token, ..Setup::default() }
     }
 
     pub fn loopback() -> Setup {
@@ -56,6 +76,7 @@ impl Setup {
         settings.transports = self.transports.iter().map(|name| name.parse().unwrap()).collect();
         settings.rails = self.rails.clone();
         settings.token = self.token.clone();
+        settings.no_token = self.no_token;
         settings.metrics = self.metrics.clone();
         settings.host_dir = self.host_dir.clone();
         settings.timeout = Duration::from_secs(60);

@@ -47,6 +47,8 @@ struct Job {
 }
 
 fn run(options: &Options) -> io::Result<i32> {
+    // We hold a socket for each PE, and each PE holds lanes to the others.
+    polyrail::internal::raise_descriptor_limit();
     let signals = Signals::take_over()?;
     let cores = if options.binds { cores::allowed() } else { Vec::new() };
     let start = |pe| children::start(options, pe, cores::share(&cores, pe, options.pes));

@@ -8,8 +8,6 @@ mod queue;
 use std::ffi::{CString, c_char, c_int};
 use std::io;
 use std::ptr::{null, null_mut};
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use polyrail_proto::flow::MAX_MESSAGE;
@@ -153,8 +151,6 @@ struct OfiDomain {
     api: &'static Api,
     network: Network,
     traits: Traits,
-    /// For providers that leave the choice of keys to us. None is used twice.
-    last_key: AtomicU64,
 }
 
 pub(super) fn open(nic: &Nic) -> io::Result<Arc<dyn Domain>> {
@@ -191,7 +187,7 @@ pub(super) fn open(nic: &Nic) -> io::Result<Arc<dyn Domain>> {
         reaches_gpus,
     };
     let traits = if nic.network == Network::Tcp { traits.over_tcp() } else { traits };
-    Ok(Arc::new(OfiDomain { domain, fabric, info, api, network: nic.network, traits, last_key: AtomicU64::new(0) }))
+    Ok(Arc::new(OfiDomain { domain, fabric, info, api, network: nic.network, traits }))
 }
 
 impl Domain for OfiDomain {
@@ -203,7 +199,9 @@ impl Domain for OfiDomain {
         let (local, remote) = if self.traits.most_read > 0 { (FI_READ, FI_REMOTE_READ) } else { (0, 0) };
         let access = FI_SEND | remote | if memory.writable { FI_RECV | local } else { 0 };
         let flags = if self.traits.keys_revoke { OFI_MR_NOCACHE } else { 0 };
-        let (base, key) = (std::ptr::with_exposed_provenance(memory.base), self.last_key.fetch_add(1, Relaxed) + 1);
+        let base = std::ptr::with_exposed_provenance(memory.base);
+        // The TCP providers take the key that we ask for, and serve a read to anyone who can guess it.
+        let key = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
         // SAFETY: the domain is open and the handle keeps it so. The caller vouches for the memory.
         unsafe {
             let (calls, domain, len) = (&*(*self.domain.0).mr, self.domain.fid(), memory.len);
