@@ -45,9 +45,10 @@ Between machines, after setting the same POLYRAIL_TOKEN on both:
 
 Environment:
   POLYRAIL_TOKEN       shared secret that peers must prove; traffic is NOT encrypted
+                       (default: none, and only this machine is admitted)
   POLYRAIL_RAILS       interfaces, addresses or subnets to use (default: all)
   POLYRAIL_TRANSPORTS  kinds of rail to use, such as tcp (default: the best that work)
-  POLYRAIL_TIMEOUT     seconds before a transfer gives up (default: 30)
+  POLYRAIL_TIMEOUT     seconds before a stalled transfer gives up (default: 30)
   POLYRAIL_LOG         log filter, such as debug (default: warn)
 
 Each command has examples: polyrail COMMAND --help";
@@ -94,6 +95,7 @@ fn parse(args: impl IntoIterator<Item = OsString>, launcher: &Launcher) -> Resul
 fn execute(command: Command, launcher: &Launcher) -> anyhow::Result<()> {
     polyrail::init_logging();
     net::settings()?;
+    polyrail::internal::raise_descriptor_limit();
     // A holder needs longer to stop than the watchdog allows, and watches for itself.
     if !matches!(command, Command::Hold(_)) {
         stop::watch_signals()?;

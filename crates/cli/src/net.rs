@@ -4,10 +4,10 @@ use std::net::SocketAddr;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
-use polyrail::{Engine, ErrorKind, Peer, Settings, with_port};
+use anyhow::{Result, ensure};
+use polyrail::{Batch, Engine, ErrorKind, Peer, Region, RemoteRegion, Settings, with_port};
 
-use crate::stop;
+use crate::{stop, text};
 
 const DEFAULT_PORT: u16 = 7440;
 /// How long a caller waits for a listener that was started just before it.
@@ -34,23 +34,38 @@ fn is_loopback(addresses: &[SocketAddr]) -> bool {
 /// Starts an engine that accepts peers.
 pub fn listen(address: &str, no_token: bool) -> Result<Engine> {
     check_token(address, no_token)?;
-    Ok(Engine::builder().settings(settings_of_server()?).listen(with_port(address, DEFAULT_PORT)).start()?)
+    let mut settings = settings_of_server()?;
+    settings.no_token |= no_token;
+    Ok(Engine::builder().settings(settings).listen(with_port(address, DEFAULT_PORT)).start()?)
 }
 
-/// Listening beyond loopback takes a token, or the user's word that none is wanted.
+/// Refuses `--no-token` beside a token, and warns if other machines could reach `address` but would be refused.
 pub fn check_token(address: &str, no_token: bool) -> Result<()> {
     let is_private = is_loopback(&polyrail::resolve(address)?);
-    let has_token = settings()?.token.is_some();
-    if has_token && no_token {
-        bail!("--no-token contradicts POLYRAIL_TOKEN, which is set; drop one of them");
-    }
-    if !has_token && !no_token && !is_private {
-        bail!(
-            "listening on {address} without a token would let in anyone who can reach this machine; \
-             set POLYRAIL_TOKEN to the same secret on both machines, or pass --no-token"
+    let settings = settings()?;
+    if settings.token.is_some() {
+        ensure!(!no_token, "--no-token contradicts POLYRAIL_TOKEN, which is set; drop one of them");
+    } else if !no_token && !settings.no_token && !is_private {
+        text::warn(
+            "only this machine is admitted; for others, set POLYRAIL_TOKEN to the same secret on each, \
+             or pass --no-token to let in anyone",
         );
     }
     Ok(())
+}
+
+/// A read that times out only when it makes no progress, however slow the link is.
+pub fn patient_read() -> Result<Batch> {
+    let mut batch = Batch::read();
+    batch.set_idle_timeout(settings()?.timeout);
+    Ok(batch)
+}
+
+/// Fills `local` from the start of `remote` with a [`patient_read`].
+pub fn read_region(peer: &Peer, remote: &RemoteRegion, local: &Region) -> Result<()> {
+    let mut batch = patient_read()?;
+    batch.push(local, 0, remote, 0, local.len())?;
+    stop::wait(&peer.submit(&batch)?)
 }
 
 /// Starts an engine that accepts nobody, on loopback alone if that is where `address` is, and connects it.

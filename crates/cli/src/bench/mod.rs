@@ -57,7 +57,7 @@ pub struct Options {
     #[arg(conflicts_with_all = ["host", "Work"])]
     listen: Option<String>,
 
-    /// Listen beyond loopback without POLYRAIL_TOKEN: anyone who can connect may run benchmarks
+    /// Admit other machines without POLYRAIL_TOKEN: anyone who can connect may run benchmarks
     #[arg(long, requires = "listen", conflicts_with_all = ["host", "Work"])]
     no_token: bool,
 

@@ -5,19 +5,19 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use indicatif::ProgressBar;
-use polyrail::{Batch, Engine, ErrorKind, Peer, Region, RemoteRegion, Rights, Transfer};
+use polyrail::{Engine, ErrorKind, Peer, Region, RemoteRegion, Rights, Transfer};
 
 use super::NONE_CHANGED;
 use super::manifest::Entry;
 use super::output::{Output, PartialFile};
 use crate::desk::Caller;
-use crate::{stop, text};
+use crate::{net, stop, text};
 
 const CHUNK_BYTES: usize = 4 << 20;
 const MOST_PIECES: usize = 4096;
 const FEWEST_CHUNKS: usize = 2;
 const MOST_CHUNKS: usize = 32;
-/// A chunk's deadline runs while it waits behind the others, so a slow path gets fewer of them at once.
+/// Chunks in flight share the path, so a slow one gets fewer of them at once, and files are finished sooner.
 const SLOW_CHUNK: Duration = Duration::from_secs(1);
 
 pub struct Source {
@@ -112,7 +112,7 @@ impl Pipeline<'_> {
     }
 
     fn request(&self, pieces: &[Piece], buffer: &Region) -> Result<Transfer> {
-        let mut batch = Batch::read();
+        let mut batch = net::patient_read()?;
         for piece in pieces.iter().filter(|piece| piece.len > 0 && !self.outcome.changed.contains(&piece.entry)) {
             let entry = &self.source.entries[piece.entry];
             let extent = entry.contents.unwrap_or_default();

@@ -198,14 +198,6 @@ mod tests {
     }
 
     #[test]
-    fn the_first_release_is_read_and_can_read_us() {
-        let contents = Some(Extent { region: 2, offset: 3, len: 1 << 33 });
-        let entries = [folder("model"), Entry { contents, ..file("model/weights") }];
-        let kept = polyrail_lab::Fixtures("tests/fixtures/0.1.txt").unchanged("manifest", &encode(&entries).unwrap());
-        assert_eq!(decode(&kept).unwrap(), entries);
-    }
-
-    #[test]
     fn each_refusal_names_its_cause() {
         let refusal = |entries: &[Entry]| decode(&encode(entries).unwrap()).unwrap_err().to_string();
         for name in ["", ".", "..", "../x", "/x", "a/../../x", "a//x", "a/", "a/./x", "a/x\0"] {

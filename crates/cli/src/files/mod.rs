@@ -5,6 +5,7 @@
 //! is it known that the bytes belong together.
 
 mod copy;
+mod links;
 mod manifest;
 mod output;
 pub mod pull;

@@ -15,7 +15,7 @@ use super::manifest::{self, Entry};
 use super::output::Output;
 use crate::desk::{Caller, Service};
 use crate::rails::Shares;
-use crate::{net, stop, text};
+use crate::{net, text};
 
 /// Copy files and folders from `polyrail serve`, over all rails
 #[derive(clap::Args)]
@@ -103,7 +103,7 @@ fn fetch_manifest(engine: &Engine, peer: &Peer, remote: &RemoteRegion) -> Result
     let (size, limit) = (text::size(remote.len()), text::size(manifest::MAX_BYTES as u64));
     ensure!(remote.len() <= manifest::MAX_BYTES as u64, "the peer's manifest of {size} is over the limit of {limit}");
     let local = engine.register(vec![0; remote.len() as usize], Rights::None)?;
-    stop::wait(&peer.read(&local, 0, remote, 0, local.len())?).context("cannot read the peer's manifest")?;
+    net::read_region(peer, remote, &local).context("cannot read the peer's manifest")?;
     Ok(local.into_vec()?)
 }
 

@@ -8,10 +8,11 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use polyrail::{Engine, Region, Rights};
-use rustix::fs::{Mode, OFlags};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::fs::OFlags;
+use rustix::process::{Resource, getrlimit};
 use serde_json::json;
 
+use super::links::open_real;
 use super::manifest::{self, Entry, Extent, PERMISSION_BITS};
 use super::walk::{self, Found};
 use super::{MANIFEST_LABEL, NONE_CHANGED};
@@ -28,10 +29,11 @@ const SPARE_DESCRIPTORS: usize = 64;
 #[derive(clap::Args)]
 #[command(after_help = "\
 Each PATH is offered, read-only, under its last name, until you press Ctrl-C.
-Symbolic links are followed wherever they lead. A file that changes meanwhile
-is refused to pullers; start again to offer its new contents.
+A file that changes meanwhile is refused to pullers; start again to offer its
+new contents. Symbolic links are followed within what is served, and to the
+blobs of the same Hugging Face cache. Any other link is skipped and named.
 
-Beyond loopback, set POLYRAIL_TOKEN to the same secret on both machines.
+Only this machine may pull, until POLYRAIL_TOKEN is the same secret on both.
 It keeps strangers out, but the files travel unencrypted.
 
 Examples:
@@ -48,7 +50,11 @@ pub struct Options {
     #[arg(long, value_name = "ADDR[:PORT]", default_value = net::EVERY_INTERFACE)]
     listen: String,
 
-    /// Listen beyond loopback without POLYRAIL_TOKEN: anyone who can connect may read the files
+    /// Follow symbolic links wherever they lead, and offer what is there too
+    #[arg(long)]
+    follow_links: bool,
+
+    /// Admit other machines without POLYRAIL_TOKEN: anyone who can connect may read the files
     #[arg(long)]
     no_token: bool,
 
@@ -59,8 +65,9 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<()> {
     let engine = net::listen(&options.listen, options.no_token)?;
-    let found = walk::walk(&options.paths)?;
-    check_descriptors(&found, raise_descriptor_limit())?;
+    let found = walk::walk(&options.paths, options.follow_links)?;
+    let descriptor_limit = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize);
+    check_descriptors(&found, descriptor_limit)?;
     // Closing the engine revokes the regions. Deregistering thousands of them one by one would only delay the exit.
     let mut shelf = ManuallyDrop::new(Shelf { engine: &engine, regions: Vec::new(), pack: None });
     let entries = found.iter().map(|found| shelf.entry(found)).collect::<Result<Vec<_>>>()?;
@@ -82,13 +89,6 @@ pub fn run(options: &Options) -> Result<()> {
         let has_changed = |&index: &u64| found.get(index as usize).is_none_or(has_changed);
         indices.iter().copied().find(has_changed).unwrap_or(NONE_CHANGED)
     })
-}
-
-/// Lets the process open as many files as it may, and returns how many that is.
-fn raise_descriptor_limit() -> usize {
-    let most = getrlimit(Resource::Nofile).maximum;
-    _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
-    getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize)
 }
 
 fn check_descriptors(found: &[Found], limit: usize) -> Result<()> {
@@ -129,8 +129,7 @@ impl Shelf<'_> {
 
     fn add(&mut self, found: &Found) -> Result<Extent> {
         // NONBLOCK: opening would hang if a pipe has taken the file's place since the walk.
-        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let file = File::from(rustix::fs::open(&found.source, flags, Mode::empty())?);
+        let file = open_real(&found.real, OFlags::RDONLY | OFlags::NONBLOCK)?;
         match found.metadata.len() {
             0 => Ok(Extent::default()),
             len @ ..=MOST_PACKED_FILE_BYTES => self.pack(file, len as usize),
@@ -162,7 +161,30 @@ impl Shelf<'_> {
 
 #[cfg(test)]
 mod tests {
+    use std::os::unix::fs::symlink;
+
     use super::*;
+
+    #[test]
+    fn a_link_that_replaces_a_file_or_its_folder_after_the_walk_is_not_followed() {
+        let engine = Engine::builder().listen("127.0.0.1").start().unwrap();
+        for (replaced, target) in [("served/sub/file", "private/file"), ("served/sub", "private")] {
+            let scratch = tempfile::tempdir().unwrap();
+            let path = |name: &str| scratch.path().join(name);
+            for folder in ["served/sub", "private"] {
+                fs::create_dir_all(path(folder)).unwrap();
+                fs::write(path(folder).join("file"), folder).unwrap();
+            }
+            let found = walk::walk(&[path("served")], false).unwrap();
+            let file = found.last().unwrap();
+            let mut shelf = Shelf { engine: &engine, regions: Vec::new(), pack: None };
+            assert_eq!(shelf.entry(file).unwrap().len(), 10);
+
+            fs::rename(path(replaced), path("aside")).unwrap();
+            symlink(path(target), path(replaced)).unwrap();
+            assert!(shelf.entry(file).unwrap_err().to_string().starts_with("cannot serve"));
+        }
+    }
 
     #[test]
     fn too_many_large_files_are_refused_with_the_limit_to_raise() {
@@ -173,7 +195,7 @@ mod tests {
                 .set_len(MOST_PACKED_FILE_BYTES + extra)
                 .unwrap();
         }
-        let found = walk::walk(&[folder.path().into()]).unwrap();
+        let found = walk::walk(&[folder.path().into()], false).unwrap();
         check_descriptors(&found, SPARE_DESCRIPTORS + 2).unwrap();
         let refusal = check_descriptors(&found, SPARE_DESCRIPTORS + 1).unwrap_err().to_string();
         assert!(refusal.contains("there are 2") && refusal.contains("`ulimit -Hn` to 66"), "{refusal}");

@@ -1,10 +1,15 @@
-//! Finding what the paths given to `serve` hold. Symbolic links are followed, so a model cache arrives as plain files.
+//! Finding what the paths given to `serve` hold. A link that is followed arrives as a plain file or folder.
 
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, Metadata};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use rustix::fs::{Dir, OFlags};
 
+use super::links::{Scope, open_real};
 use crate::{stop, text};
 
 const MAX_ENTRIES: usize = 1 << 22;
@@ -12,28 +17,36 @@ const MAX_ENTRIES: usize = 1 << 22;
 pub struct Found {
     /// What pullers call it.
     pub name: PathBuf,
+    /// The way to it from a path that the user gave.
     pub source: PathBuf,
+    /// Where `source` led during the walk, without links.
+    pub real: PathBuf,
     pub metadata: Metadata,
 }
 
-/// Returns files and folders in the order of their names.
-pub fn walk(paths: &[PathBuf]) -> Result<Vec<Found>> {
+/// Returns files and folders in the order of their names. A link among `paths` is always followed.
+pub fn walk(paths: &[PathBuf], follow_all_links: bool) -> Result<Vec<Found>> {
     let mut roots = paths.iter().map(|path| Ok((served_name(path)?, path))).collect::<Result<Vec<_>>>()?;
     roots.sort();
     for pair in roots.windows(2) {
         let [name, first, second] = [&pair[0].0, pair[0].1, pair[1].1].map(|path| text::path(path));
         ensure!(pair[0].0 != pair[1].0, "{first} and {second} would both be served as {name}");
     }
-    let mut walker = Walker::default();
-    for (name, path) in roots {
+    let mut reals = Vec::new();
+    for (_, path) in &roots {
         let metadata = fs::metadata(path).with_context(|| cannot_read(path))?;
         ensure!(metadata.is_file() || metadata.is_dir(), "{} is neither a file nor a folder", text::path(path));
-        walker.visit(name, path.clone())?;
+        reals.push(path.canonicalize().with_context(|| cannot_read(path))?);
+    }
+    let scope = if follow_all_links { Scope::Anywhere } else { Scope::Within(reals.clone()) };
+    let mut walker = Walker { scope, found: Vec::new(), inside: Vec::new() };
+    for ((name, path), real) in roots.into_iter().zip(reals) {
+        walker.visit(name, path.clone(), real)?;
     }
     Ok(walker.found)
 }
 
-pub fn cannot_read(path: &Path) -> String {
+fn cannot_read(path: &Path) -> String {
     format!("cannot read {}", text::path(path))
 }
 
@@ -45,45 +58,74 @@ fn served_name(path: &Path) -> Result<PathBuf> {
     Ok(real.file_name().context("the root folder has no name to be served under; name what is in it")?.into())
 }
 
-#[derive(Default)]
 struct Walker {
+    scope: Scope,
     found: Vec<Found>,
     /// The real paths of the folders that the walk is inside.
     inside: Vec<PathBuf>,
 }
 
 impl Walker {
-    fn visit(&mut self, name: PathBuf, source: PathBuf) -> Result<()> {
+    /// Only the last name of `real` may be a link.
+    fn visit(&mut self, name: PathBuf, source: PathBuf, mut real: PathBuf) -> Result<()> {
         stop::check()?;
         ensure!(self.found.len() < MAX_ENTRIES, "there are over {MAX_ENTRIES} files and folders to serve");
         let skip = |why: &str| {
             text::warn(&format!("skipping {}: {why}", text::path(&source)));
             Ok(())
         };
-        let metadata = match fs::metadata(&source) {
-            Err(error) if source.is_symlink() => return skip(&format!("the link cannot be followed: {error}")),
-            outcome => outcome.with_context(|| cannot_read(&source))?,
-        };
+        let mut metadata = metadata_of(&real).with_context(|| cannot_read(&source))?;
+        if metadata.is_symlink() {
+            let (target, target_metadata) = match follow(&real) {
+                Ok(followed) => followed,
+                Err(error) => return skip(&format!("the link cannot be followed: {error}")),
+            };
+            if !self.scope.allows(&real, &target, target_metadata.is_file()) {
+                let target = text::path(&target);
+                return skip(&format!("it leads outside what is served, to {target}; --follow-links would serve that"));
+            }
+            real = target;
+            metadata = target_metadata;
+        }
         if metadata.is_file() {
-            self.found.push(Found { name, source, metadata });
+            self.found.push(Found { name, source, real, metadata });
             return Ok(());
         }
         if !metadata.is_dir() {
             return skip("it is neither a file nor a folder");
         }
-        let real = source.canonicalize().with_context(|| cannot_read(&source))?;
         if self.inside.iter().any(|folder| folder.starts_with(&real)) {
             return skip("it leads back to a folder that holds it");
         }
-        let children = fs::read_dir(&source).and_then(|list| list.map(|child| Ok(child?.file_name())).collect());
-        let mut children: Vec<_> = children.with_context(|| cannot_read(&source))?;
-        children.sort();
-        self.found.push(Found { name: name.clone(), source: source.clone(), metadata });
-        self.inside.push(real);
+        let children = sorted_children(&real).with_context(|| cannot_read(&source))?;
+        self.found.push(Found { name: name.clone(), source: source.clone(), real: real.clone(), metadata });
+        self.inside.push(real.clone());
         for child in children {
-            self.visit(name.join(&child), source.join(&child))?;
+            self.visit(name.join(&child), source.join(&child), real.join(&child))?;
         }
         self.inside.pop();
         Ok(())
     }
+}
+
+fn metadata_of(real: &Path) -> io::Result<Metadata> {
+    open_real(real, OFlags::PATH)?.metadata()
+}
+
+fn follow(link: &Path) -> io::Result<(PathBuf, Metadata)> {
+    let target = link.canonicalize()?;
+    let metadata = metadata_of(&target)?;
+    Ok((target, metadata))
+}
+
+fn sorted_children(real: &Path) -> io::Result<Vec<OsString>> {
+    let mut children = Vec::new();
+    for entry in Dir::new(open_real(real, OFlags::RDONLY | OFlags::DIRECTORY)?)? {
+        let name = OsStr::from_bytes(entry?.file_name().to_bytes()).to_owned();
+        if name != "." && name != ".." {
+            children.push(name);
+        }
+    }
+    children.sort();
+    Ok(children)
 }

@@ -80,7 +80,7 @@ fn links_arrive_as_files_and_loops_are_skipped() {
     symlink("../model", scratch.path().join("blobs/back")).unwrap();
     UnixListener::bind(model.join("socket")).unwrap();
 
-    let server = Listener::serve(&model);
+    let server = Listener::start(polyrail("serve --follow-links --listen 127.0.0.1:0").arg(&model));
     succeed(&mut server.pull_into(&out));
     assert_eq!(names(&out.join("model")), ["all", "all/3f2a", "weights"]);
     assert!(!out.join("model/weights").is_symlink());
@@ -89,6 +89,68 @@ fn links_arrive_as_files_and_loops_are_skipped() {
     for skipped in ["all/back", "here", "up", "me", "gone", "socket"] {
         assert!(warnings.contains(&format!("skipping {}:", model.join(skipped).display())), "{warnings}");
     }
+}
+
+#[test]
+fn links_are_followed_only_within_what_is_served() {
+    let (scratch, model, out) = folders();
+    let path = |name: &str| scratch.path().join(name);
+    for file in ["model/sub/inner", "notes", "home/key", "blobs/key", "model-private/key"] {
+        write_random(path(file), 10);
+    }
+    symlink("model", path("alias")).unwrap();
+    let followed = [("a", "sub/inner"), ("b", "sub"), ("c", "../notes"), ("d", "../home/../alias/sub/inner")];
+    let skipped =
+        [("e", "../home"), ("f", "../home/key"), ("g", "f"), ("h", "../blobs/key"), ("i", "../model-private")];
+    for (name, target) in followed.iter().chain(&skipped) {
+        symlink(target, model.join(name)).unwrap();
+    }
+
+    let server = Listener::start(polyrail("serve --listen 127.0.0.1:0 alias notes").current_dir(&scratch));
+    succeed(&mut server.pull_into(&out));
+    assert_eq!(names(&out.join("alias")), ["a", "b", "b/inner", "c", "d", "sub", "sub/inner"]);
+    assert_eq!(fs::read(out.join("alias/c")).unwrap(), fs::read(path("notes")).unwrap());
+    let (_, warnings) = stop(server.process, libc::SIGINT);
+    for (name, _) in skipped {
+        assert!(warnings.contains(&format!("skipping alias/{name}: it leads outside what is served")), "{warnings}");
+    }
+}
+
+#[test]
+fn a_hugging_face_snapshot_is_served_with_its_own_blobs_and_nothing_else_of_the_cache() {
+    let (scratch, _, out) = folders();
+    let path = |name: &str| scratch.path().join(name);
+    for file in ["token", "hub/blobs/5e/5e11", "hub/models--a/blobs/3f2a", "hub/models--b/blobs/77c0"] {
+        write_random(path(file), 10);
+    }
+    symlink("../../blobs/5e/5e11", path("hub/models--a/blobs/shared")).unwrap();
+    symlink("../../../token", path("hub/models--a/blobs/escape")).unwrap();
+    let snapshot = path("hub/models--a/snapshots/main");
+    fs::create_dir_all(snapshot.join("sub")).unwrap();
+    let links = [
+        ("own", "../../blobs/3f2a"),
+        ("sub/own", "../../../blobs/3f2a"),
+        ("shared", "../../blobs/shared"),
+        ("escape", "../../blobs/escape"),
+        ("every-blob", "../../../blobs"),
+        ("foreign", "../../../models--b/blobs/77c0"),
+    ];
+    for (name, target) in links {
+        symlink(target, snapshot.join(name)).unwrap();
+    }
+
+    succeed(&mut Listener::serve(&snapshot).pull_into(&out));
+    assert_eq!(names(&out.join("main")), ["own", "shared", "sub", "sub/own"]);
+    assert_eq!(fs::read(out.join("main/shared")).unwrap(), fs::read(path("hub/blobs/5e/5e11")).unwrap());
+}
+
+#[test]
+fn a_listener_raises_its_soft_limit_on_descriptors() {
+    let listener =
+        Listener::start(&mut with_words(in_shell("ulimit -Sn 64 && ulimit -Hn 512"), "bench --listen 127.0.0.1:0"));
+    let limits = fs::read_to_string(format!("/proc/{}/limits", listener.process.id())).unwrap();
+    let open_files = limits.lines().find_map(|line| line.strip_prefix("Max open files")).unwrap();
+    assert_eq!(open_files.split_whitespace().collect::<Vec<_>>(), ["512", "512", "files"]);
 }
 
 #[test]

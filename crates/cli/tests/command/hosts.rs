@@ -1,7 +1,7 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use polyrail_lab::{Lab, Layout, UNSHAPED};
+use polyrail_lab::{Lab, Layout, UNSHAPED, eventually};
 use serde_json::Value;
 
 use crate::support::*;
@@ -62,23 +62,54 @@ fn bench_between_hosts_shows_the_share_of_each_rail() {
 }
 
 #[test]
-fn listening_beyond_loopback_takes_a_token_or_an_opt_out() {
+fn a_pull_over_a_slow_link_outlasts_the_timeout_and_a_stalled_one_does_not() {
     let Some(mut lab) = Lab::new() else { return };
-    let host = lab.host(Layout::Plain, &[UNSHAPED]);
+    let (near, far) = (lab.host(Layout::Plain, &[UNSHAPED]), lab.host(Layout::Plain, &[8]));
+    let (_scratch, model, out) = folders();
+    // The link needs over four seconds for each 4 MiB chunk, and the second one waits behind the first.
+    write_random(model.join("weights"), 6 << 20);
+    let server = Listener::start(polyrail_on(&far, "serve --no-token").arg(&model));
+    let mut pull = polyrail_on(&near, "pull");
+    pull.arg(&server.address).current_dir(&out).env("POLYRAIL_TIMEOUT", "2");
+    succeed(&mut pull);
+    assert_same(&model, &out.join("model"));
+
+    let carried = far.wire_bytes();
+    let stalled = start(&mut pull);
+    eventually("the pull is under way", || far.wire_bytes_since(&carried)[0] > 1 << 20);
+    server.process.pause();
+    let (status, complaint) = outcome(stalled);
+    assert!(status == Some(1) && complaint.contains("cannot pull model/weights"), "{complaint}");
+}
+
+#[test]
+fn other_machines_are_admitted_only_with_a_token_or_an_opt_out() {
+    let Some(mut lab) = Lab::new() else { return };
+    let (host, other) = (lab.host(Layout::Plain, &[UNSHAPED]), lab.host(Layout::Plain, &[UNSHAPED]));
     let (_scratch, model, _) = folders();
     let own_address = format!("--listen {}", host.address(0));
-    for (command, default) in [("serve .", ""), ("bench", "--listen")] {
-        for listen in [default, "--listen 0.0.0.0:0", "--listen [::]:0", &own_address] {
+    for (command, default, call) in [("serve .", "", "pull --list"), ("bench", "--listen", "rails")] {
+        for listen in [default, "--listen [::]:7440", &own_address] {
             let listener = |more: &str| {
                 let mut listener = polyrail_on(&host, &format!("{command} {listen} {more}"));
                 listener.current_dir(&model);
                 listener
             };
-            refuse(&mut listener(""), 1, "set POLYRAIL_TOKEN");
-            refuse(listener("").env("POLYRAIL_TOKEN", ""), 1, "POLYRAIL_TOKEN");
+            let caller = |from| polyrail_on(from, &format!("{call} {}", host.address(0)));
+
+            let closed = Listener::start(listener("").env("POLYRAIL_TOKEN", ""));
+            succeed(&mut caller(&host));
+            refuse(&mut caller(&other), 1, "POLYRAIL_TOKEN");
+            let (_, warnings) = stop(closed.process, libc::SIGINT);
+            assert!(warnings.contains("only this machine is admitted"), "{warnings}");
+
             refuse(listener("--no-token").env("POLYRAIL_TOKEN", "secret"), 1, "contradicts");
-            Listener::start(&mut listener("--no-token"));
-            Listener::start(listener("").env("POLYRAIL_TOKEN", "secret"));
+            let open = Listener::start(&mut listener("--no-token"));
+            succeed(&mut caller(&other));
+            drop(open);
+
+            let _guarded = Listener::start(listener("").env("POLYRAIL_TOKEN", "secret\n"));
+            succeed(caller(&other).env("POLYRAIL_TOKEN", "secret"));
         }
     }
 }
