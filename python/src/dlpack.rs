@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyCapsule};
 
 use crate::error::{Error, Result};
-use crate::memory::{Memory, not_contiguous};
+use crate::memory::{Memory, not_contiguous, permuted};
 
 /// `kDLCPU`, `kDLCUDAHost` and `kDLROCMHost`.
 const HOST_DEVICES: [i32; 3] = [1, 3, 11];
@@ -67,7 +67,7 @@ pub fn memory(object: &Bound<'_, PyAny>) -> Result<Memory> {
     }
     Ok(Memory {
         address: tensor.data as usize + tensor.byte_offset as usize,
-        len: contiguous_bytes(tensor).ok_or_else(not_contiguous)?,
+        len: contiguous_bytes(tensor)?,
         gpu,
         writable: flags & READ_ONLY == 0,
         owner: Box::new(capsule.unbind()),
@@ -89,19 +89,36 @@ fn export<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyCapsule>> {
     Ok(capsule?.cast_into()?)
 }
 
-/// The tensor's size, if some order of its axes covers its memory without gap or overlap.
-fn contiguous_bytes(tensor: &Tensor) -> Option<usize> {
+/// The tensor's size, if its items lie in row-major order without gap or overlap.
+fn contiguous_bytes(tensor: &Tensor) -> Result<usize> {
     let column = |start: *const i64| match usize::try_from(tensor.dimensions) {
         // SAFETY: a shape or stride pointer that is not null has one entry for each dimension.
         Ok(dimensions) if !start.is_null() => unsafe { std::slice::from_raw_parts(start, dimensions) },
         _ => &[],
     };
     let (shape, strides) = (column(tensor.shape), column(tensor.strides));
-    let items = shape.iter().try_fold(1usize, |items, &extent| items.checked_mul(extent.try_into().ok()?))?;
-    if items > 0 {
-        let mut axes: Vec<_> = strides.iter().zip(shape).filter(|&(_, &extent)| extent > 1).collect();
+    let impossible = || Error::invalid("the tensor's shape has no size");
+    let items = shape.iter().try_fold(1usize, |items, &extent| items.checked_mul(extent.try_into().ok()?));
+    let items = items.ok_or_else(impossible)?;
+    // The last axis first. The stride of an axis of one item means nothing.
+    let mut axes: Vec<_> = strides.iter().copied().zip(shape.iter().copied()).rev().collect();
+    axes.retain(|&(_, extent)| extent > 1);
+    if items > 0 && !is_dense(&axes) {
         axes.sort_unstable();
-        axes.into_iter().try_fold(1, |dense, (&stride, &extent)| (stride == dense).then(|| dense * extent))?;
+        return Err(if is_dense(&axes) { permuted() } else { not_contiguous() });
     }
-    Some(items.checked_mul(usize::from(tensor.bits) * usize::from(tensor.lanes))?.div_ceil(8))
+    let bits = items.checked_mul(usize::from(tensor.bits) * usize::from(tensor.lanes)).ok_or_else(impossible)?;
+    Ok(bits.div_ceil(8))
+}
+
+/// Whether each (stride, extent) steps over exactly the axes before it.
+fn is_dense(axes: &[(i64, i64)]) -> bool {
+    let mut covered = 1;
+    for &(stride, extent) in axes {
+        if stride != covered {
+            return false;
+        }
+        covered = covered.saturating_mul(extent);
+    }
+    true
 }

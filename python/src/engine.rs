@@ -30,7 +30,9 @@ pub struct Engine {
 #[pymethods]
 impl Engine {
     #[new]
-    #[pyo3(signature = (listen=None, *, name=None, transports=None, rails=None, token=None, timeout=None, metrics=None))]
+    #[pyo3(signature = (
+        listen=None, *, name=None, transports=None, rails=None, token=None, no_token=None, timeout=None, metrics=None
+    ))]
     #[expect(clippy::too_many_arguments, reason = "Python's keywords")]
     fn new(
         py: Python<'_>,
@@ -39,18 +41,16 @@ impl Engine {
         transports: Option<Vec<String>>,
         rails: Option<Vec<String>>,
         token: Option<String>,
+        no_token: Option<bool>,
         timeout: Option<f64>,
         metrics: Option<String>,
     ) -> Result<Engine> {
-        polyrail::init_logging();
-        let mut settings = Settings::from_env()?;
+        let mut settings = settings(token, no_token, timeout)?;
         if let Some(transports) = transports {
             settings.transports = transports.iter().map(|name| parse(name)).collect::<Result<_>>()?;
         }
         settings.rails = rails.unwrap_or(settings.rails);
-        settings.token = token.or(settings.token);
         settings.metrics = metrics.or(settings.metrics);
-        settings.timeout = timeout.map_or(Ok(settings.timeout), wait::duration)?;
 
         let mut builder = polyrail::Engine::builder().settings(settings);
         if let Some(listen) = listen {
@@ -99,7 +99,7 @@ impl Engine {
     #[pyo3(signature = (memory, *, rights=None, label=None))]
     fn register(&self, memory: &Bound<'_, PyAny>, rights: Option<&str>, label: Option<&str>) -> Result<Region> {
         let py = memory.py();
-        let Memory { address, len, gpu, writable, owner } = Memory::of(memory)?;
+        let Memory { address, len, gpu, writable, owner } = Memory::held(memory)?;
         let rights = parse_rights(rights.unwrap_or(if writable { "rw" } else { "r" }))?;
         if !writable && matches!(rights, Rights::Write | Rights::ReadWrite) {
             return Err(Error::refused(ErrorKind::Denied, "the memory is read-only, so peers can only be given \"r\""));
@@ -229,6 +229,22 @@ impl Engine {
     fn __repr__(&self) -> String {
         format!("<polyrail.Engine {:?} at {}>", self.name(), self.address())
     }
+}
+
+/// The environment's settings, with the keywords that `Engine` and `Store` share in their place.
+pub fn settings(token: Option<String>, no_token: Option<bool>, timeout: Option<f64>) -> Result<Settings> {
+    polyrail::init_logging();
+    let mut settings = Settings::from_env()?;
+    if let Some(token) = token {
+        settings.token = Some(polyrail::internal::clean_token(&token)?);
+    }
+    if let Some(no_token) = no_token {
+        settings.no_token = no_token;
+    }
+    if let Some(seconds) = timeout {
+        settings.timeout = wait::duration(seconds)?;
+    }
+    Ok(settings)
 }
 
 pub fn connect(py: Python<'_>, core: &Core, address: String, timeout: Option<Duration>) -> Result<polyrail::Peer> {

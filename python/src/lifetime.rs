@@ -39,7 +39,10 @@ impl Core {
 
     /// Keeps `region` registered, and `owner` alive, until `deregister` or `close`.
     pub fn keep(&self, region: &Arc<polyrail::Region>, owner: Box<dyn Send + Sync>) {
-        lock(&self.registered).insert(region.descriptor().id(), Registered { _region: region.clone(), _owner: owner });
+        let registered = Registered { _region: region.clone(), _owner: owner };
+        // Dropping an earlier owner runs Python code, so it happens outside the lock.
+        let replaced = lock(&self.registered).insert(region.descriptor().id(), registered);
+        drop(replaced);
     }
 
     pub fn deregister(&self, py: Python<'_>, region: &polyrail::Region) -> Result<()> {

@@ -36,6 +36,13 @@ impl Memory {
             Err(PyTypeError::new_err(format!("expected an array, a tensor or a buffer, not {found}")).into())
         }
     }
+
+    /// For memory that stays registered after the call: its object also refuses to move it while `owner` lives.
+    pub fn held(object: &Bound<'_, PyAny>) -> Result<Memory> {
+        let memory = Memory::of(object)?;
+        let holds = object.py().import("polyrail._holds")?.call_method1("hold", (object,))?;
+        Ok(Memory { owner: Box::new((memory.owner, holds.unbind())), ..memory })
+    }
 }
 
 /// Registers memory on `gpu`, or without one wherever it turns out to be.
@@ -65,21 +72,28 @@ pub fn keep_across_fork(region: &Region) {
 }
 
 pub fn not_contiguous() -> Error {
-    Error::invalid("the memory is not contiguous: register the array that it is a view of, or a contiguous copy")
+    Error::invalid("the memory is not contiguous: pass the array that it is a view of, or a contiguous copy")
+}
+
+/// Only bytes are moved and kept, so the other end would read the items in another order.
+pub fn permuted() -> Error {
+    Error::invalid(
+        "the array is transposed or in Fortran order, so its bytes are not in the order of its items: \
+         pass the array that it is a view of, or a copy from np.ascontiguousarray or Tensor.contiguous",
+    )
 }
 
 fn from_buffer(object: &Bound<'_, PyAny>) -> Result<Memory> {
     // NumPy has no format string for some types, such as bfloat16, and then exports only if none is asked for.
     let export = Export::new(object, ffi::PyBUF_RECORDS_RO).or_else(|_| Export::new(object, ffi::PyBUF_STRIDES))?;
     let view = &*export.0;
-    // SAFETY: the view is filled in, and its format is null or a C string.
-    let (contiguous, format) = unsafe {
-        let format = if view.format.is_null() { c"B" } else { CStr::from_ptr(view.format) };
-        (ffi::PyBuffer_IsContiguous(view, b'A' as c_char) != 0, format)
-    };
-    if !contiguous {
-        return Err(not_contiguous());
+    // SAFETY: the view is filled in.
+    let is_in_order = |order: u8| unsafe { ffi::PyBuffer_IsContiguous(view, order as c_char) != 0 };
+    if !is_in_order(b'C') {
+        return Err(if is_in_order(b'F') { permuted() } else { not_contiguous() });
     }
+    // SAFETY: the format is null or a C string.
+    let format = if view.format.is_null() { c"B" } else { unsafe { CStr::from_ptr(view.format) } };
     // Field names sit between colons; `O` elsewhere is a pointer to a Python object.
     if format.to_bytes().split(|&byte| byte == b':').step_by(2).any(|codes| codes.contains(&b'O')) {
         return Err(Error::invalid("the array holds Python objects, whose bytes mean nothing to a peer"));

@@ -41,6 +41,13 @@ for package in "nixl", "nixl_rocm", "mooncake":
     assert result.stdout.split() == ["1.5.2+polyrail", "1.5.2+polyrail", "0.3.13.post1+polyrail"], result.stderr
 
 
+def test_the_opt_out_reaches_the_program_and_contradicts_a_token():
+    show = "--", "sh", "-c", 'printf "%s" "$POLYRAIL_NO_TOKEN"'
+    assert [command("compat", "run", *flags, *show).stdout for flags in ([], ["--no-token"])] == ["", "1"]
+    result = command("compat", "run", "--no-token", *show, POLYRAIL_TOKEN="secret")
+    assert result.returncode == 2 and "contradicts POLYRAIL_TOKEN" in result.stderr
+
+
 def test_the_program_need_not_have_polyrail_installed():
     code = "from nixl import nixl_agent; print(nixl_agent('alone').name)"
     assert command("compat", "run", "--", sys.executable, "-S", "-c", code).stdout == "alone\n"

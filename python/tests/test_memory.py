@@ -38,7 +38,7 @@ def fill(near, peer, region):
     "make",
     [
         lambda: np.zeros((4, 8), np.float32),
-        lambda: np.zeros((4, 8), np.float32).T,
+        lambda: np.zeros((1, 8), np.float32).T,
         lambda: np.zeros((), np.int64),
         lambda: np.zeros(4, "datetime64[s]"),
         lambda: np.zeros(4, [("Offset", "u4")]),
@@ -51,7 +51,7 @@ def test_arrays_are_registered_in_place(near, far, peer, make, wrap):
         values = values.view(np.uint8)
     region = far.register(wrap(values))
     assert (len(region), region.rights) == (values.nbytes, "rw")
-    assert fill(near, peer, region) == values.tobytes("A")
+    assert fill(near, peer, region) == values.tobytes()
 
 
 @pytest.mark.parametrize(
@@ -68,6 +68,9 @@ def test_torch_tensors_are_registered_in_place(near, far, peer):
         assert fill(near, peer, far.register(tensor)) == tensor.detach().view(torch.uint8).numpy().tobytes()
     with pytest.raises(polyrail.InvalidError, match="not contiguous"):
         far.register(torch.zeros(4, 8)[:, :2])
+    for permuted in torch.zeros(4, 8).t(), torch.zeros(2, 3, 4, 5).to(memory_format=torch.channels_last):
+        with pytest.raises(polyrail.InvalidError, match="transposed"):
+            far.register(permuted)
 
 
 @pytest.mark.parametrize("wrap", [lambda values: values, DlpackOnly])
@@ -103,6 +106,15 @@ def test_scattered_memory_is_refused(far, wrap):
     for values in np.zeros(8)[::2], np.zeros(8)[::-1], np.zeros((4, 4))[:, :2], np.broadcast_to(np.zeros(1), 8):
         with pytest.raises(polyrail.InvalidError, match="not contiguous"):
             far.register(wrap(values))
+
+
+@pytest.mark.parametrize("wrap", [lambda values: values, DlpackOnly, OldDlpack])
+def test_permuted_memory_is_refused(far, wrap):
+    for values in np.zeros((2, 3)).T, np.zeros((3, 3), order="F"), np.zeros((2, 3, 4)).T:
+        with pytest.raises(polyrail.InvalidError, match="transposed or in Fortran order"):
+            far.register(wrap(values))
+    with pytest.raises(polyrail.InvalidError, match=r"transposed|not contiguous"):
+        far.register(wrap(np.zeros((2, 3, 4)).swapaxes(0, 1)))
 
 
 def test_other_objects_are_refused(far):

@@ -156,3 +156,19 @@ def test_absent_rdma_is_mentioned_once():
             assert TransferEngine().initialize("127.0.0.1", "P2PHANDSHAKE", "rdma", "") == 0
     """)
     assert (result.returncode, result.stderr) == (0, "the protocol 'rdma' is not available; using host and tcp\n")
+
+
+def test_the_peer_used_least_recently_is_forgotten_and_met_again(monkeypatch):
+    monkeypatch.setattr("mooncake._setup.MOST_PEERS", 2)
+    near = Side(1)
+    first, second, third = Side(2), Side(3), Side(4)
+
+    def read(far):
+        assert near.engine.transfer_sync_read(far.name, near.at(), far.at(), 64) == 0
+        assert bytes(near.memory[:64]) == bytes(far.memory[:64])
+        return set(near.engine.get_engine().directory.targets())
+
+    for far in first, second, first:
+        read(far)
+    assert read(third) == {first.name, third.name}
+    assert read(second) == {second.name, third.name}

@@ -62,13 +62,13 @@ def test_clients_follow_an_election(tmp_path, request):
 
 def test_flags_without_meaning_get_one_notice_and_a_signal_ends_it(tmp_path):
     port = free_port()
-    flags = f"-port {port} --rpc_interface lo --max_threads 8 --enable_offload --eviction-ratio=0.1".split()
+    flags = f"-port {port} --rpc_interface lo --max_threads 8 --enable_oplog --eviction-ratio=0.1".split()
     with Master(tmp_path, *flags, port=port) as master:
         eventually(lambda: "until stopped" in master.log.read_text())
         master.process.send_signal(signal.SIGTERM)
         assert master.process.wait(2) == 0 and not listens(port)
     [notice] = [line for line in master.log.read_text().splitlines() if "no meaning" in line]
-    assert notice.endswith("['enable_offload', 'eviction_ratio', 'max_threads']")
+    assert notice.endswith("['enable_oplog', 'eviction_ratio', 'max_threads']")
 
 
 @pytest.mark.parametrize(
@@ -84,25 +84,28 @@ def test_flags_without_meaning_get_one_notice_and_a_signal_ends_it(tmp_path):
         ),
         ("--client_ttl=20 --default_kv_soft_pin_ttl=2m", "--listen=0.0.0.0:50051 --holder-timeout=20 --soft-pin=120.0"),
         ("--default_kv_soft_pin_ttl=1500", "--listen=0.0.0.0:50051 --soft-pin=1.5"),
+        ("--default_kv_lease_ttl=100", "--listen=0.0.0.0:50051 --lease=0.1"),
+        ("--default_kv_lease_ttl 1H", "--listen=0.0.0.0:50051 --lease=3600.0"),
+        ("--default_kv_lease_ttl=0", "--listen=0.0.0.0:50051 --lease=0.0"),
+        ("--noenable_offload --allow_evict_soft_pinned_objects=1 --root_fs_dir=", "--listen=0.0.0.0:50051"),
+        ("--enable_gc=true --undefok=enable_gc", "--listen=0.0.0.0:50051"),
     ],
 )
 def test_flags(monkeypatch, flags, expected):
-    assert translated(monkeypatch, *flags.split()) == f"master {expected} --no-token"
-    monkeypatch.setenv("POLYRAIL_TOKEN", "secret")
     assert translated(monkeypatch, *flags.split()) == f"master {expected}"
 
 
 @pytest.mark.parametrize(
     "text",
     [
-        json.dumps({"rpc_address": "127.0.0.2", "rpc_port": 7, "enable_ha": False, "client_ttl": 9}),
+        json.dumps({"rpc_address": "127.0.0.2", "rpc_port": 7, "enable_ha": False, "client_live_ttl_sec": 9}),
         '\ufeff# A master\r\nrpc_address: "127.0.0.2"\r\n\r\nrpc_port: 7\r\nenable_ha: false\r\nclient_ttl: 9 # s\r\n',
     ],
 )
 def test_flags_win_over_a_configuration_file(monkeypatch, tmp_path, text):
     (tmp_path / "config").write_text(text)
     arguments = translated(monkeypatch, "--rpc_port=8", f"--config_path={tmp_path / 'config'}")
-    assert arguments == "master --listen=127.0.0.2:8 --holder-timeout=9 --no-token"
+    assert arguments == "master --listen=127.0.0.2:8 --holder-timeout=9"
 
 
 @pytest.mark.parametrize(
@@ -117,11 +120,72 @@ def test_flags_win_over_a_configuration_file(monkeypatch, tmp_path, text):
         ("--config_path=/no/such", "/no/such"),
         ("--config_path=/dev/null", "has no settings"),
         ("50051", "not a flag"),
+        ("--rpc_adress=127.0.0.1", "no flag named rpc_adress; did you mean rpc_address"),
+        ("--norpc_address", "no flag named norpc_address"),
+        ("--rpc_address --rpc_port=7", "--rpc_address needs a value"),
+        ("--default_kv_lease_ttl=5d", "5d"),
+        ("--default_kv_lease_ttl=", "default_kv_lease_ttl must be"),
+        ("--client_ttl=-1", "client_ttl must be"),
+        ("--allow_evict_soft_pinned_objects=false", "supported only as true"),
+        ("--enable_offload", "--enable_offload is supported only as false: objects stay in memory"),
+        ("--enable_multi_tenants=yes", "the same keys"),
+        ("--enable_snapshot", "no snapshot"),
+        ("--root_fs_dir=/mnt/cache", "supported only as empty"),
+        ("--flagfile=/dev/null", "has no settings"),
+        ("--flagfile=/no/such", "/no/such"),
+        ("--fromenv=rpc_address", "FLAGS_rpc_address is not set"),
+        ("--enable_ha --etcd_endpoints=root:hunter2@a:1", r"unlike '\*\*\*@a:1'$"),
     ],
 )
 def test_bad_flags_are_named(monkeypatch, flags, cause):
     with pytest.raises(SystemExit, match=cause):
         translated(monkeypatch, *flags.split())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "--rpc_address=127.0.0.2\n--rpc_port=7\n--default_kv_lease_ttl=2s",
+        "\ufeff# A master\r\n\r\n  -rpc-address=127.0.0.2 \r\n\t--rpc_port=7\r\n--default_kv_lease_ttl=2 S\r\n",
+        "--rpc_address = '127.0.0.2'\n--rpc_port 7 # --port=9\n--default_kv_lease_ttl=\"2s\"\n--noenable_ha # yet\n",
+        "/usr/bin/mooncake_* other\n--rpc_address=127.0.0.2\n--rpc_port=7\n--default_kv_lease_ttl=2000\n",
+    ],
+)
+def test_flag_files_as_people_save_them(monkeypatch, tmp_path, text):
+    (tmp_path / "flags").write_bytes(text.encode())
+    assert translated(monkeypatch, f"--flagfile={tmp_path / 'flags'}") == "master --listen=127.0.0.2:7 --lease=2.0"
+
+
+def test_flag_files_nest_and_the_last_value_wins(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FLAGS_client_ttl", "9")
+    (tmp_path / "outer").write_text("--rpc_address=127.0.0.3\n--flagfile=inner\n--rpc_port=2\n")
+    (tmp_path / "inner").write_text("--rpc_address=127.0.0.2\n--rpc_port=1\n")
+    (tmp_path / "second").write_text("--tryfromenv=client_ttl,port\n")
+    expected = "master --listen=127.0.0.2:{} --holder-timeout=9"
+    assert translated(monkeypatch, "--rpc_port=3", "--flagfile", "outer,second") == expected.format(2)
+    assert translated(monkeypatch, "--flagfile=outer", "--flagfile=second", "--rpc_port=3") == expected.format(3)
+
+
+@pytest.mark.parametrize(
+    ("flag", "data", "cause"),
+    [
+        ("flagfile", b"--rpc_port=7\n--rpc_adress=127.0.0.1", "line 2 of 'file'.*rpc_adress"),
+        ("flagfile", b"rpc_address=hunter2\n--rpc_port=7", "line 1 of 'file': expected `--name=value`"),
+        ("flagfile", b"--max_threads=8 --rpc_address=127.0.0.1", "a line of its own"),
+        ("flagfile", b"--enable_offload", "objects stay in memory"),
+        ("flagfile", b"--flagfile=./file", "includes itself"),
+        ("flagfile", "--rpc_port=7".encode("utf-16"), "not UTF-8"),
+        ("config_path", b"rpc_adress: 127.0.0.1", "'file'.*no flag named rpc_adress"),
+        ("config_path", b'{"allow_evict_soft_pinned_objects": false}', "supported only as true"),
+    ],
+)
+def test_bad_files_are_named(monkeypatch, tmp_path, flag, data, cause):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file").write_bytes(data)
+    with pytest.raises(SystemExit, match=cause) as refusal:
+        translated(monkeypatch, f"--{flag}=file")
+    assert "hunter2" not in str(refusal.value)
 
 
 def test_the_script_of_an_installed_original_leads_here_too():

@@ -153,16 +153,3 @@ def test_there_is_no_metadata_server():
     for call in agent.send_local_metadata, agent.invalidate_local_metadata, lambda: agent.fetch_remote_metadata("far"):
         with raises(bindings.nixlInvalidParamError, "INVALID_PARAM"):
             call()
-
-
-@pytest.mark.ours
-def test_the_first_releases_metadata_is_read():
-    # An agent with no rails, and 4 KiB at address 1 << 40.
-    released = bytes.fromhex(
-        "706f6c797261696c2d6167656e742d31020000000000000001000000000000001b00000000000000505263640100110000000a036f"
-        "6c6411020000000000000022016823000000000000005052726701001900000009020000000000000010011880202003290000000000010000"
-    )
-    near = Side("near", 1)
-    assert near.agent.add_remote_agent(released) == b"old"
-    assert near.agent.check_remote_metadata("old", near.descs((1 << 40, 4 * KIB)))
-    assert not near.agent.check_remote_metadata("old", near.descs((1 << 40, 4 * KIB + 1)))

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 DROP_INS = Path(__file__).resolve().parent / "drop-ins"
+_USAGE = "polyrail compat run -- CMD...\n       polyrail compat run --no-token -- CMD..."
 
 
 def _scripts() -> Path:
@@ -31,19 +32,29 @@ def main(arguments: list[str]) -> int:
     summary = "Run a program, and the programs that it starts, with Polyrail in place of NIXL and Mooncake."
     parser = argparse.ArgumentParser(prog="polyrail compat", description=summary)
     run = parser.add_subparsers(required=True, metavar="run").add_parser(
-        "run", help="run -- CMD...", usage="polyrail compat run -- CMD...", description=summary
+        "run", help="run -- CMD...", usage=_USAGE, description=summary
+    )
+    run.add_argument(
+        "--no-token",
+        action="store_true",
+        help="admit other machines without POLYRAIL_TOKEN: anyone who can connect may read and write registered memory",
     )
     run.add_argument("command", nargs=argparse.REMAINDER, metavar="CMD", help="the program and its arguments")
-    command: list[str] = parser.parse_args(arguments).command
+    options = parser.parse_args(arguments)
+    command: list[str] = options.command
     if command[:1] == ["--"]:
         del command[0]
     if not command or not command[0]:
         run.error("name a program to run")
+    if options.no_token and os.environ.get("POLYRAIL_TOKEN", "").strip():
+        run.error("--no-token contradicts POLYRAIL_TOKEN, which is set; drop one of them")
 
     others = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(DROP_INS), *others])}
     environment["PATH"] = os.pathsep.join([str(_scripts()), *os.get_exec_path()])
     environment["_POLYRAIL_PYTHON"] = sys.executable
+    if options.no_token:
+        environment["POLYRAIL_NO_TOKEN"] = "1"
     # Python ignores these, and the program would inherit that.
     for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored, signal.SIG_DFL)

@@ -1,6 +1,5 @@
 //! Mooncake's transfers, which name a peer by `host:port` and its memory by address, whenever either came to be.
 
-use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -9,18 +8,19 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 
 use super::address_map::translate;
+use super::targets::Targets;
 use super::{LocalMap, RemoteMap, equal_lengths, log_moved};
 use crate::error::{Error, Result};
 use crate::integers::append;
 use crate::lock;
 use crate::wait::{self, SIGNAL_CHECK};
 
-/// The peers met so far. What is remembered of one is checked only when it turns out wrong.
+/// The peers used most recently. What is remembered of one is checked only when it turns out wrong.
 #[pyclass(frozen, module = "polyrail._native")]
 pub struct Directory {
     local: Py<LocalMap>,
     timeout: Duration,
-    targets: Mutex<HashMap<String, Arc<RemoteMap>>>,
+    targets: Mutex<Targets>,
 }
 
 /// One transfer, as the caller asked for it.
@@ -60,8 +60,13 @@ pub type Ranges<'py> = (Bound<'py, PyAny>, Bound<'py, PyAny>, Bound<'py, PyAny>)
 #[pymethods]
 impl Directory {
     #[new]
-    fn new(local: Py<LocalMap>, timeout: f64) -> Result<Directory> {
-        Ok(Directory { local, timeout: wait::duration(timeout)?, targets: Mutex::default() })
+    fn new(local: Py<LocalMap>, timeout: f64, most_peers: usize) -> Result<Directory> {
+        Ok(Directory { local, timeout: wait::duration(timeout)?, targets: Mutex::new(Targets::new(most_peers)) })
+    }
+
+    /// The `host:port` of each peer that is remembered.
+    fn targets(&self) -> Vec<String> {
+        lock(&self.targets).names()
     }
 
     /// Moves (local addresses, remote addresses, lengths), and returns when that has ended.
@@ -122,14 +127,14 @@ impl Directory {
         });
         let found = found.map(|(regions, peer)| Arc::new(RemoteMap::listed(core, peer, regions)));
         let _replaced = match &found {
-            Ok(remote) => lock(&self.targets).insert(target.to_owned(), remote.clone()),
+            Ok(remote) => lock(&self.targets).insert(target, remote.clone()),
             Err(_) => lock(&self.targets).remove(target),
         };
         found
     }
 
     fn first_attempt(&self, py: Python<'_>, order: &Order, patience: Duration) -> Result<Attempt> {
-        let known = lock(&self.targets).get(&*order.target).cloned();
+        let known = lock(&self.targets).get(&order.target);
         Ok(match known {
             Some(remote) => self.attempt(py, order, remote, false, patience),
             None => self.attempt(py, order, self.look_up(py, &order.target, order.deadline)?, true, patience),

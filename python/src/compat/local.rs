@@ -124,6 +124,14 @@ impl LocalMap {
         Ok(())
     }
 
+    /// Keeps `owner` alive for as long as a range, which is registered, stays so.
+    fn keep(&self, address: u64, len: u64, owner: Py<PyAny>) -> Result<()> {
+        if let Some(entry) = self.named(&[address], Some(&[len]))?.first() {
+            self.core.keep(&entry.region, Box::new(owner));
+        }
+        Ok(())
+    }
+
     /// Deregisters every range, or none if one is unknown.
     #[pyo3(signature = (addresses, lengths=None))]
     fn deregister(&self, addresses: &Bound<'_, PyAny>, lengths: Option<&Bound<'_, PyAny>>) -> Result<()> {

@@ -8,6 +8,7 @@ mod local;
 mod manifest;
 mod remote;
 mod request;
+mod targets;
 
 pub use blocking::BlockingBatches;
 pub use directory::{Directory, Job};

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use polyrail::Settings;
 use polyrail_store::{ErrorKind, Get, Master, MasterOptions, Put, PutOptions, State, Store, Stored};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyRuntimeError;
@@ -14,7 +13,7 @@ use super::registry::Places;
 use super::session::Session;
 use super::value::Value;
 use super::{arguments, exception};
-use crate::engine::Engine;
+use crate::engine::{Engine, settings};
 use crate::error::{Error, Result};
 use crate::memory::Memory;
 use crate::wait;
@@ -38,7 +37,8 @@ pub struct StoreClient {
 impl StoreClient {
     #[new]
     #[pyo3(signature = (
-        master=None, *, lend=None, name=None, listen=None, engine=None, token=None, timeout=None, master_wait=None
+        master=None, *, lend=None, name=None, listen=None, engine=None, token=None, no_token=None, timeout=None,
+        master_wait=None
     ))]
     #[expect(clippy::too_many_arguments, reason = "they are keywords in Python")]
     fn new(
@@ -49,16 +49,14 @@ impl StoreClient {
         listen: Option<String>,
         engine: Option<&Engine>,
         token: Option<String>,
+        no_token: Option<bool>,
         timeout: Option<f64>,
         master_wait: Option<f64>,
     ) -> Result<StoreClient> {
-        polyrail::init_logging();
         if engine.is_some() && listen.is_some() {
             return Err(Error::invalid("give an engine, or an address for a new one to listen on, but not both"));
         }
-        let mut settings = Settings::from_env()?;
-        settings.token = token.or(settings.token);
-        settings.timeout = timeout.map_or(Ok(settings.timeout), wait::duration)?;
+        let settings = settings(token, no_token, timeout)?;
         let lend = lend.map_or(Ok(if master.is_none() { FIRST_TRY_BYTES } else { 0 }), arguments::size)?;
 
         let (master, embedded) = match master {
@@ -117,7 +115,7 @@ impl StoreClient {
     /// Keeps memory ready, so that puts and gets move it, and every view of it, without a copy.
     fn register(&self, memory: &Bound<'_, PyAny>) -> Result<()> {
         // SAFETY: its owner keeps the memory in place.
-        unsafe { self.session.registry.add(memory.py(), self.store().engine(), Memory::of(memory)?) }
+        unsafe { self.session.registry.add(memory.py(), self.store().engine(), Memory::held(memory)?) }
     }
 
     /// Undoes `register`, and lets the object go.

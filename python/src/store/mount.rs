@@ -34,7 +34,7 @@ impl Mount {
         // A NumPy integer is also a buffer, but has no length.
         let is_size = memory.is_instance_of::<PyString>() || (memory.hasattr("__index__")? && memory.len().is_err());
         if !is_size {
-            return Mount::lend(py, session, Memory::of(memory)?);
+            return Mount::lend(py, session, Memory::held(memory)?);
         }
         let len = arguments::size(memory)?;
         Ok(Mount::of(session, Lent { mount: py.detach(|| store.mount(len))?, owner: Box::new(()) }))

@@ -12,6 +12,9 @@ from polyrail import _native
 
 log = logging.getLogger("polyrail.compat.mooncake")
 
+# Peers that restart on new ports leave their old names behind, so the one used least recently gives way.
+MOST_PEERS = 1024
+
 
 @dataclass
 class InnerTransferEngine:
@@ -32,7 +35,7 @@ def start(local_hostname: str, protocol: str, device_name: str) -> InnerTransfer
     if device_name:
         say_once(f"ignoring the devices {device_name!r}: POLYRAIL_RAILS chooses the interfaces")
     local = _native.LocalMap(engine)
-    return InnerTransferEngine(engine, local, _native.Directory(local, timeout))
+    return InnerTransferEngine(engine, local, _native.Directory(local, timeout, MOST_PEERS))
 
 
 @functools.cache

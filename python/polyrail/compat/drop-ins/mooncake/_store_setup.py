@@ -9,6 +9,7 @@ from collections.abc import Mapping
 import polyrail
 from mooncake import _setup
 from mooncake._setup import InnerTransferEngine, say_once
+from polyrail._secrets import hide
 
 # A master that is started along with its clients may be this late.
 _MASTER_WAIT = 5.0
@@ -31,7 +32,7 @@ def connect(
     shared: InnerTransferEngine | None,
 ) -> polyrail.Store:
     if metadata_server not in ("", "P2PHANDSHAKE"):
-        say_once(f"ignoring the metadata server {metadata_server!r}: the master introduces the clients")
+        say_once(f"ignoring the metadata server {hide(metadata_server)!r}: the master introduces the clients")
     master, host = _in_cluster(master), _host_of(local_hostname)
     is_misnamed = shared is None and is_cut_off(host, master)
     if is_misnamed:
@@ -55,11 +56,14 @@ def connect_as_configured(config: Mapping[str, object]) -> polyrail.Store:
     for key, value in config.items():
         name, text = _SPELLINGS.get(key, key), "" if value is None else str(value)
         if text and settings.setdefault(name, text) != text:
-            raise polyrail.InvalidError(f"{name} has two spellings, and they differ: {settings[name]!r} and {text!r}")
+            both = f"{hide(settings[name])!r} and {hide(text)!r}"
+            raise polyrail.InvalidError(f"{name} has two spellings, and they differ: {both}")
     if "local_hostname" not in settings:
         raise polyrail.InvalidError("the configuration has no local_hostname")
     if settings.pop("tenant_id", "default") != "default":
         raise polyrail.InvalidError("tenant_id is not supported: every client of a master sees the same keys")
+    if settings.pop("enable_ssd_offload", "false").lower() not in ("false", "0"):
+        raise polyrail.InvalidError("enable_ssd_offload and ssd_offload_path are not supported: objects stay in memory")
     settings.pop("local_buffer_size", None)
     arguments = (
         settings.pop("local_hostname"),
@@ -98,7 +102,9 @@ def _resolve(host: str) -> list[ipaddress.IPv4Address | ipaddress.IPv6Address]:
 
 def _in_cluster(master: str) -> str:
     if "://" in master and not master.startswith("etcd://"):
-        raise polyrail.InvalidError(f"a master is found by its address or through etcd, not by {master!r}")
+        raise polyrail.InvalidError(f"a master is found by its address or through etcd, not by {hide(master)!r}")
+    if hide(master) != master:
+        raise polyrail.InvalidError(f"a master is found without a user, password or query, unlike {hide(master)!r}")
     if master.startswith("etcd://") and "/" not in master.removeprefix("etcd://"):
         return f"{master}/{os.environ.get('MC_STORE_CLUSTER_ID') or 'mooncake_cluster'}"
     return master

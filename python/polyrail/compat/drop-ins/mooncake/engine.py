@@ -8,7 +8,7 @@ import polyrail
 from mooncake import _setup
 from mooncake._jobs import DONE, FAILED, Jobs, log_failure
 from mooncake._setup import InnerTransferEngine, log
-from polyrail import _native
+from polyrail import _native, _secrets
 
 __all__ = ["InnerTransferEngine", "Read", "TransferEngine", "TransferNotify", "TransferOpcode", "Write"]
 
@@ -57,7 +57,8 @@ class TransferEngine(_native.BlockingBatches):
             if self._inner is not None:
                 raise polyrail.InvalidError("the engine is initialized already")
             if metadata_server != "P2PHANDSHAKE":
-                raise polyrail.InvalidError(f"the metadata server must be P2PHANDSHAKE, not {metadata_server!r}")
+                shown = _secrets.hide(metadata_server)
+                raise polyrail.InvalidError(f"the metadata server must be P2PHANDSHAKE, not {shown!r}")
             self._inner = _setup.start(local_hostname, protocol, device_name)
             self._attach(self._inner.directory)
         except polyrail.Error as error:

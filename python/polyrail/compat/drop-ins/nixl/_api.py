@@ -21,7 +21,7 @@ from nixl._bindings import (
     nixlXferDList,
     nixlXferTelemetry,
 )
-from nixl._conversion import MEMORY_TYPES, convert, require_usable, usable_list
+from nixl._conversion import MEMORY_TYPES, convert, hold_tensors, require_usable, usable_list
 from nixl._errors import (
     NixlError,
     counterpart,
@@ -117,6 +117,7 @@ class nixl_agent(Backends):
         descs = usable_list(nixlRegDList, self.get_reg_descs(reg_list, mem_type))
         # An agent that only stores to files has no peers to offer its memory to.
         private = list(self.backends) == [POSIX]
+        holds = hold_tensors(descs)
         with self._registering:
             if descs.getType() == DRAM_SEG:
                 with nixl_errors():
@@ -128,6 +129,8 @@ class nixl_agent(Backends):
                 self._choose_backend(backends, for_files=True)
                 with nixl_errors(polyrail.InvalidError):
                     _files.register(self._files, descs)
+            for address, length, hold in holds:
+                self._local.keep(address, length, hold)
         return descs
 
     def deregister_memory(self, dereg_list: nixlRegDList, backends: Sequence[str] = ()) -> None:

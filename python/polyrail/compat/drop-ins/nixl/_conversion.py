@@ -1,10 +1,12 @@
 """Descriptor lists from the tuples, arrays and tensors that callers pass."""
 
 import sys
+import weakref
 from typing import Any, TypeVar
 
 from nixl._descriptors import is_array, nixl_mem_t, nixlRegDList, nixlXferDList
-from nixl._errors import log, nixlNotSupportedError
+from nixl._errors import log, nixlInvalidParamError, nixlNotSupportedError
+from polyrail import _holds
 
 List = TypeVar("List", nixlRegDList, nixlXferDList)
 
@@ -52,6 +54,7 @@ def _convert(kind: type[List], descs: Any, mem_type: str | None) -> List:
     if isinstance(descs, nixlRegDList | nixlXferDList):
         raise _Unusable(f"got a {type(descs).__name__}")
     note: tuple[str, ...] = ("",) if kind is nixlRegDList else ()
+    tensors = []
     if _is_tensor(descs):
         descs = [descs]
     if is_array(descs):
@@ -59,12 +62,30 @@ def _convert(kind: type[List], descs: Any, mem_type: str | None) -> List:
             raise _Unusable(f"an array of descriptors must be N x 3, not {descs.shape}")
     elif _is_tensor(descs[0]):
         mem_type = "DRAM" if descs[0].device.type == "cpu" else "VRAM"
+        tensors = descs
         descs = [_triple(tensor, descs[0].device) + note for tensor in descs]
     elif not isinstance(descs[0], tuple) or len(descs[0]) != 3 + len(note):
         raise _Unusable(f"expected tensors, or tuples of {3 + len(note)} items")
     if mem_type is None:
         raise _Unusable("only tensors can do without a mem_type")
-    return kind(MEMORY_TYPES[mem_type], descs)
+    converted = kind(MEMORY_TYPES[mem_type], descs)
+    if isinstance(converted, nixlRegDList):
+        converted._storages = [(weakref.ref(it.untyped_storage()), it.data_ptr(), it.nbytes) for it in tensors]
+    return converted
+
+
+def hold_tensors(descs: nixlRegDList) -> list[tuple[int, int, object]]:
+    """For each tensor that the list was made from and still names: its range, and what keeps it in place."""
+    ranges = set(zip(*descs._ranges(), strict=True))
+    holds: list[tuple[int, int, object]] = []
+    for reference, address, length in descs._storages:
+        if length == 0 or (address, length) not in ranges:
+            continue
+        storage = reference()
+        if storage is None or not 0 <= address - storage.data_ptr() <= storage.nbytes() - length:
+            raise nixlInvalidParamError.because(f"the tensor at {address:#x} was moved or freed after get_reg_descs")
+        holds.append((address, length, _holds.StorageHold(storage)))
+    return holds
 
 
 def _is_tensor(value: object) -> bool:

@@ -2,9 +2,10 @@
 
 import struct
 import sys
+import weakref
 from abc import abstractmethod
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import Any, Generic, TypeVar
 
@@ -92,7 +93,11 @@ class _DescriptorList(Generic[Descriptor]):
         print(f"{type(self).__name__} of {self._type.name}", *self, sep="\n")
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and vars(other) == vars(self)
+        return type(other) is type(self) and other.__getstate__() == self.__getstate__()
+
+    def __getstate__(self) -> dict[str, object]:
+        """What is compared and pickled, which leaves out the tensors that the list was made from."""
+        return {name: value for name, value in vars(self).items() if name != "_storages"}
 
     def _place(self, index: int) -> slice:
         if not 0 <= index < self.descCount():
@@ -120,6 +125,9 @@ class nixlXferDList(_DescriptorList[tuple[int, int, int]]):
 
 class nixlRegDList(_DescriptorList[tuple[int, int, int, Any]]):
     """(address, length, device, note) regions to register."""
+
+    # For each tensor that the list was made from: its storage, and its address and length at that time.
+    _storages: Sequence[tuple["weakref.ref[Any]", int, int]] = ()
 
     def __init__(self, type: nixl_mem_t, descs: Any = (), *, init_size: int = 0) -> None:
         given = isinstance(descs, list | tuple) and not init_size
