@@ -4,7 +4,7 @@ use std::fs::File;
 use std::ptr;
 
 use anyhow::{Context, Result, ensure};
-use polyrail::{Engine, Region, Rights};
+use polyrail::{Allocator, Engine, Region, Rights};
 use rustix::fs::{Mode, OFlags};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
@@ -90,7 +90,7 @@ impl Pool {
             Memory::File => engine.register_file(&unnamed_file()?, 0..len, rights)?,
         };
         let is_mirrored = matches!(memory, Memory::Gpu | Memory::File);
-        let mirror = is_mirrored.then(|| engine.register(vec![0; len as usize], Rights::None)).transpose()?;
+        let mirror = is_mirrored.then(|| engine.allocate(len as usize, Rights::None)).transpose()?;
         let (pool, mut pattern) = (Pool { region, seed, mirror }, Pattern::new(seed));
         for (start, len) in blocks(len) {
             stop::check()?;
@@ -177,6 +177,8 @@ impl Drop for Mapping {
 }
 
 fn register_private(engine: &Engine, len: usize, rights: Rights) -> Result<Region> {
+    // The engine refuses what the control group has no room for. These pages are never touched, so asking is cheap.
+    drop(engine.allocate_mappable(Allocator::Mmap, len)?);
     // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing.
     let base =
         unsafe { mm::mmap_anonymous(ptr::null_mut(), len, ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE) }

@@ -131,3 +131,23 @@ fn either_end_stops_on_a_signal_with_work_in_flight() {
         assert_eq!(stop(listener.process, libc::SIGINT).0, Some(0));
     }
 }
+
+#[test]
+fn every_kind_of_pool_counts_against_the_control_group() {
+    let limit_to_64_mib = r#"mount -t tmpfs none /sys/fs/cgroup && cd /sys/fs/cgroup && mkdir memory &&
+        echo 67108864 | tee memory.max >memory/memory.limit_in_bytes &&
+        echo 0 | tee memory.current >memory/memory.usage_in_bytes && exec "$@""#;
+    let limited = |program: &str, words: &str| {
+        let mut command = Command::new("unshare");
+        command.args(["--mount", "sh", "-c", limit_to_64_mib, "sh", program]);
+        with_words(command, words)
+    };
+    if !limited("true", "").output().is_ok_and(|output| output.status.success()) {
+        return polyrail_lab::skip("pretending a control group needs root and unshare");
+    }
+    let listener = Listener::bench();
+    for memory in ["engine", "caller", "file"] {
+        let words = format!("bench {} --pool 65M --memory {memory}", listener.address);
+        refuse(&mut limited(BINARY, &words), 1, "has only 67108864 bytes of memory");
+    }
+}
