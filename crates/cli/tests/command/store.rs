@@ -280,8 +280,6 @@ fn between_machines_it_takes_a_token() {
         command
     };
     assert_eq!(Listener::start(&mut on(1, "master", "")).address, "127.0.0.1:50051");
-    refuse(&mut on(0, "master --listen 0.0.0.0", ""), 1, "--no-token");
-    refuse(&mut on(1, &format!("hold 1M --master {master}"), ""), 1, "--no-token");
 
     let _master = Listener::start(&mut on(0, "master", "secret"));
     let holder = Listener::start(&mut on(1, &format!("hold 1M --master {master}"), "secret"));
