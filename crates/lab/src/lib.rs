@@ -18,6 +18,7 @@
 mod cuda;
 mod fixture;
 mod host;
+mod layers;
 mod namespace;
 mod node;
 mod process;
@@ -32,6 +33,7 @@ use std::time::{Duration, Instant};
 pub use cuda::cuda_stand_in;
 pub use fixture::Fixtures;
 pub use host::{Cut, Host, Lab, Layout, UNSHAPED};
+pub use layers::{assert_layers, layer_violations};
 pub use node::{Node, Reply, alone, in_lab};
 pub use process::{Process, Usage};
 pub use seccomp::forbid_system_calls;
