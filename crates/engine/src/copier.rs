@@ -15,7 +15,8 @@ use crate::memory::file::Inode;
 use crate::memory::{Move, carry};
 use crate::region::{check_local, stale};
 use crate::shared::Shared;
-use crate::sync::{SPIN, lock, spawn};
+use crate::spin::SPIN;
+use crate::sync::{lock, spawn};
 use crate::transfer::Completion;
 use crate::{Effect, Error, ErrorKind, Region, RemoteRegion, Result};
 

@@ -18,7 +18,8 @@ use crate::monitor::{Endpoint, Meters, Publication};
 use crate::progress::{Poller, Source, watch_interfaces, work};
 use crate::rail::Roster;
 use crate::shared::Shared;
-use crate::sync::{SPIN, lock, sleep_until, spawn};
+use crate::spin::SPIN;
+use crate::sync::{lock, sleep_until, spawn};
 use crate::{Allocator, Card, Error, ErrorKind, Notification, Peer, RailReport, Region, Result, Rights, Settings};
 
 /// Says how to start an [`Engine`].

@@ -32,9 +32,10 @@ extern "C" fn in_child() {
 
 /// The process that something was made in.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Origin(u32);
+pub struct Origin(u32);
 
 impl Origin {
+    /// This process.
     pub fn here() -> Self {
         static HANDLER: Once = Once::new();
         // SAFETY: the handler uses only atomics and `close`, which are safe between fork and exec.
@@ -42,11 +43,13 @@ impl Origin {
         Self(GENERATION.load(Relaxed))
     }
 
+    /// Whether this is still that process, and not a child forked from it. It makes no system call.
+    #[inline]
     pub fn is_here(self) -> bool {
         self.0 == GENERATION.load(Relaxed)
     }
 
-    pub fn check(self) -> Result<()> {
+    pub(crate) fn check(self) -> Result<()> {
         let message = "this handle belongs to the parent process; start a new engine after a fork";
         if self.is_here() { Ok(()) } else { Err(Error::new(ErrorKind::Forked, message)) }
     }

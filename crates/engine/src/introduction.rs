@@ -8,8 +8,9 @@ use polyrail_proto::handshake::{Dialler, message_size};
 use polyrail_proto::pairing::{Failure, FailureKind};
 use polyrail_proto::wire::Card;
 
-use crate::lane::{Broken, nonce};
+use crate::lane::Broken;
 use crate::shared::Shared;
+use crate::token::nonce;
 use crate::{Error, ErrorKind, Result, resolve};
 
 /// The card of whichever engine listens at `address` now, and the address that answered.

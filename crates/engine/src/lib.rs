@@ -59,7 +59,9 @@ mod region;
 mod report;
 mod settings;
 mod shared;
+mod spin;
 mod sync;
+mod token;
 mod transfer;
 
 // These and the limits are all that may show of the protocol crate.
@@ -95,10 +97,17 @@ pub mod limits {
 #[doc(hidden)]
 pub mod internal {
     pub use crate::descriptors::raise_descriptor_limit;
+    pub use crate::fork::Origin;
     pub use crate::machine::{is_from_this_machine, machine_id};
     pub use crate::monitor::{Endpoint, Page, Publication, Source, is_plain, plain};
     pub use crate::settings::clean_token;
-    pub use crate::sync::without_signals;
+    pub use crate::spin::Spin;
+    pub use crate::sync::{lock, without_signals};
+
+    /// The rules of the token's handshake, without its framing.
+    pub mod token {
+        pub use crate::token::{Nonce, Proofs, Protocol, Role, admit_without_token, nonce};
+    }
 }
 
 /// Runs the manual's example.

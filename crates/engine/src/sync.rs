@@ -1,69 +1,13 @@
 //! Locks that outlive a panic, threads, and ways to wait.
 
-use std::cell::Cell;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, TryLockError};
 use std::task::{Wake, Waker};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-/// How long a thread keeps polling after its last progress. Waking a sleeper costs about a third of this.
-pub(crate) const SPIN: Duration = Duration::from_micros(100);
+use crate::spin::SPIN;
 
-/// Polls that come to nothing. Each yields the core, since the thread that it waits for may need it, except within a
-/// moment of the last progress or yield: a reply from another core comes sooner than the system call would return.
-pub(crate) struct Spin {
-    progressed_at: Duration,
-    yielded_at: Duration,
-    /// Its last yield went to a thread that computes, so each further one would cost a time slice too.
-    pub lost_core: bool,
-}
-
-thread_local! {
-    /// The moment grows while nobody takes this thread's yields, since each then only delays the next poll.
-    static MOMENT: Cell<Duration> = const { Cell::new(Spin::SHORTEST_MOMENT) };
-}
-
-impl Spin {
-    const SHORTEST_MOMENT: Duration = Duration::from_nanos(1200);
-    const LONGEST_MOMENT: Duration = Duration::from_micros(8);
-    /// A yield that is shorter than this ran no other thread.
-    const UNTAKEN: Duration = Duration::from_micros(3);
-    const TIME_SLICE: Duration = Duration::from_micros(700);
-    /// A library may move a lane's whole window, which holds some 4 ms, within one call.
-    const WINDOWS: Duration = Duration::from_millis(12);
-
-    pub fn new(now: Duration) -> Self {
-        Self { progressed_at: now, yielded_at: now, lost_core: false }
-    }
-
-    /// Notes how a poll went.
-    pub fn turn(&mut self, progress: bool, now: Duration) {
-        if progress {
-            *self = Self::new(now);
-        } else if now >= self.yielded_at + MOMENT.get() {
-            let yielding = Instant::now();
-            std::thread::yield_now();
-            let took = yielding.elapsed();
-            (self.yielded_at, self.lost_core) = (now, took >= Self::TIME_SLICE);
-            MOMENT.set(Self::next_moment(MOMENT.get(), took));
-        }
-    }
-
-    fn next_moment(moment: Duration, yield_took: Duration) -> Duration {
-        if yield_took < Self::UNTAKEN { (moment + moment / 8).min(Self::LONGEST_MOMENT) } else { Self::SHORTEST_MOMENT }
-    }
-
-    /// Whether it is time to sleep instead.
-    pub fn is_over(&self, now: Duration) -> bool {
-        now >= self.progressed_at + SPIN
-    }
-
-    /// The same for one that may be `awaiting` bulk, which shows no progress until it has all come.
-    pub fn is_over_unless(&self, now: Duration, awaiting: impl FnOnce() -> bool) -> bool {
-        self.is_over(now) && (now >= self.progressed_at + Self::WINDOWS || self.lost_core || !awaiting())
-    }
-}
-
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+/// Takes a lock, even one whose last holder panicked.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 

@@ -13,7 +13,8 @@ use crate::Result;
 use crate::link::Link;
 use crate::locals::Locals;
 use crate::shared::Shared;
-use crate::sync::{Spin, Wakers, lock, sleep_until};
+use crate::spin::Spin;
+use crate::sync::{Wakers, lock, sleep_until};
 
 /// Where a transfer's outcome is left.
 #[derive(Debug)]

@@ -1,21 +1,22 @@
 //! The three messages that open every connection: the listener's greeting, the dialler's hello, and the welcome.
 //!
-//! They check version, identity and token. Each side proves the token with an HMAC over both sides' fresh nonces.
-//! The dialler proves it first, so a stranger gets nothing from a listener to guess against.
+//! They check the version, the identity and the token.
 
-use hmac::{Hmac, Mac};
 use prost::Message;
-use sha2::Sha256;
 
 use crate::LaneId;
 use crate::limits::{MAX_CARD_BYTES, MAX_NAME_BYTES};
 use crate::pairing::{Failure, FailureKind};
+use crate::token::{Nonce, Proofs, Protocol, Role};
 use crate::wire::{Card, Envelope, WireError, within};
 
 const ENVELOPE: Envelope = Envelope { magic: b"PRhs", what: "handshake", limit: MAX_CARD_BYTES + 4096 };
 
-/// Random bytes, fresh for each connection.
-pub type Nonce = [u8; 16];
+/// The engine's two roles. Like each part of the transcript, a label begins with its length in eight bytes.
+pub const PROTOCOL: Protocol = Protocol {
+    dialler: Role { name: "dialler", label: b"\x10\0\0\0\0\0\0\0polyrail dialler" },
+    listener: Role { name: "listener", label: b"\x11\0\0\0\0\0\0\0polyrail listener" },
+};
 
 #[derive(Message)]
 struct Greeting {
@@ -110,22 +111,19 @@ pub struct Identity<'a> {
     pub token: Option<&'a str>,
 }
 
-fn proof(token: &str, role: &[u8], greeting: &Greeting, hello: &Hello) -> Hmac<Sha256> {
-    let mut mac = Hmac::<Sha256>::new_from_slice(token.as_bytes()).expect("HMAC takes a key of any length");
+fn proofs<'a>(me: Identity<'a>, greeting: &Greeting, hello: &Hello) -> Proofs<'a> {
     let numbers = [greeting.incarnation, hello.incarnation, hello.lane].map(u64::to_le_bytes);
-    for part in [role, &greeting.nonce, &hello.nonce, hello.name.as_bytes(), numbers.as_flattened()] {
-        mac.update(&(part.len() as u64).to_le_bytes());
-        mac.update(part);
+    let mut transcript = Vec::new();
+    for part in [&greeting.nonce, &hello.nonce, hello.name.as_bytes(), numbers.as_flattened()] {
+        transcript.extend((part.len() as u64).to_le_bytes());
+        transcript.extend(part);
     }
-    mac
+    PROTOCOL.proofs(me.token, transcript)
 }
 
-fn prove(me: Identity, role: &[u8], greeting: &Greeting, hello: &Hello) -> Vec<u8> {
-    me.token.map_or(Vec::new(), |token| proof(token, role, greeting, hello).finalize().into_bytes().to_vec())
+fn unauthorized(why: String) -> Failure {
+    Failure::new(FailureKind::Unauthorized, why)
 }
-
-const DIALLER: &[u8] = b"polyrail dialler";
-const LISTENER: &[u8] = b"polyrail listener";
 
 /// The dialler's side, between its hello and the welcome.
 pub struct Dialler {
@@ -153,7 +151,7 @@ impl Dialler {
         let lane = lane.map_or(0, |(lane, _)| lane);
         let mut hello =
             Hello { incarnation: me.incarnation, nonce: nonce.into(), name: me.name.into(), lane, proof: Vec::new() };
-        hello.proof = prove(me, DIALLER, &greeting, &hello);
+        hello.proof = proofs(me, &greeting, &hello).of_dialler();
         let bytes = ENVELOPE.seal(&hello);
         Ok((Self { greeting, hello }, bytes))
     }
@@ -165,14 +163,7 @@ impl Dialler {
             let kind = if welcome.refusal == UNAUTHORIZED { FailureKind::Unauthorized } else { FailureKind::Full };
             return Err(Failure::new(kind, format!("refused: {}", welcome.reason.escape_debug())));
         }
-        if let Some(token) = me.token
-            && proof(token, LISTENER, &self.greeting, &self.hello).verify_slice(&welcome.proof).is_err()
-        {
-            return Err(Failure::new(
-                FailureKind::Unauthorized,
-                "the listener does not know the token (POLYRAIL_TOKEN)",
-            ));
-        }
+        proofs(me, &self.greeting, &self.hello).check_listener(&welcome.proof).map_err(unauthorized)?;
         let card = Card::decode(&welcome.card)?;
         if card.incarnation != self.greeting.incarnation {
             return Err(WireError::Malformed("welcome").into());
@@ -209,19 +200,9 @@ impl Listener {
     pub fn welcome(&self, me: Identity, card: &[u8], hello: &[u8]) -> Result<(Guest, Vec<u8>), Failure> {
         let hello: Hello = ENVELOPE.open(hello)?;
         within("engine name", hello.name.len(), MAX_NAME_BYTES)?;
-        let objection = match (me.token, hello.proof.is_empty()) {
-            (None, true) => None,
-            (None, false) => Some("the dialler has a token (POLYRAIL_TOKEN) and the listener has none"),
-            (Some(_), true) => Some("the listener wants a token (POLYRAIL_TOKEN) and the dialler has none"),
-            (Some(token), false) => {
-                let proof = proof(token, DIALLER, &self.greeting, &hello);
-                proof.verify_slice(&hello.proof).is_err().then_some("the two engines' tokens differ (POLYRAIL_TOKEN)")
-            }
-        };
-        if let Some(objection) = objection {
-            return Err(Failure::new(FailureKind::Unauthorized, objection));
-        }
-        let proof = prove(me, LISTENER, &self.greeting, &hello);
+        let proofs = proofs(me, &self.greeting, &hello);
+        proofs.check_dialler(&hello.proof).map_err(unauthorized)?;
+        let proof = proofs.of_listener();
         let welcome = ENVELOPE.seal(&Welcome { card: card.into(), proof, ..Welcome::default() });
         let lane = (hello.lane != 0).then_some(hello.lane);
         Ok((Guest { name: hello.name, incarnation: hello.incarnation, lane }, welcome))

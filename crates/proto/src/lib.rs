@@ -13,6 +13,7 @@ pub mod pairing;
 pub mod size;
 pub mod slice;
 pub mod target;
+pub mod token;
 pub mod wire;
 
 /// Time since an origin of the caller's choice.

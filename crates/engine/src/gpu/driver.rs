@@ -16,7 +16,7 @@ pub(super) struct Driver {
     /// It has `cuMemcpyBatchAsync`, which came with CUDA 12.8.
     pub copies_batches: bool,
     /// A forked child cannot use its parent's driver.
-    process: u32,
+    origin: crate::fork::Origin,
 }
 
 impl Driver {
@@ -24,7 +24,7 @@ impl Driver {
     pub fn get() -> io::Result<&'static Driver> {
         static DRIVER: OnceLock<Result<Driver, String>> = OnceLock::new();
         match DRIVER.get_or_init(|| Self::load().map_err(|error| error.to_string())) {
-            Ok(driver) if driver.process == std::process::id() => Ok(driver),
+            Ok(driver) if driver.origin.is_here() => Ok(driver),
             Ok(_) => Err(io::Error::other("CUDA was initialised before this process was forked")),
             Err(why) => Err(io::Error::other(why.as_str())),
         }
@@ -55,7 +55,7 @@ impl Driver {
                     "each range of GPU memory takes a call of its own, since the CUDA driver is older than 12.8"
                 );
             }
-            Ok(Self { gpus: gpus as u32, copies_batches, process: std::process::id() })
+            Ok(Self { gpus: gpus as u32, copies_batches, origin: crate::fork::Origin::here() })
         }
     }
 

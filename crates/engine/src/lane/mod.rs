@@ -21,7 +21,6 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 pub(crate) use guests::Guests;
-pub(crate) use opening::nonce;
 pub(crate) use payload::Payload;
 use polyrail_proto::pairing::{Failure, FailureKind, Route};
 use polyrail_proto::wire::WireError;

@@ -1,10 +1,9 @@
 //! A connection's handshake, from either end.
 
 use std::io;
-use std::net::IpAddr;
 
 use polyrail_proto::LaneId;
-use polyrail_proto::handshake::{Dialler, Listener, Nonce, Terms, message_size};
+use polyrail_proto::handshake::{Dialler, Listener, PROTOCOL, Terms, message_size};
 use polyrail_proto::limits::{MAX_CARD_BYTES, MAX_INBOUND_LANES};
 use polyrail_proto::pairing::{Failure, FailureKind, Route};
 use polyrail_proto::target::Receipts;
@@ -14,15 +13,9 @@ use super::inbound::Inbound;
 use super::stream::Stream;
 use super::{Broken, Lane};
 use crate::link::Link;
-use crate::machine::is_from_this_machine;
 use crate::rail::FabricChannel;
 use crate::shared::Shared;
-
-pub(crate) fn nonce() -> io::Result<Nonce> {
-    let mut nonce = Nonce::default();
-    getrandom::fill(&mut nonce).map_err(|error| io::Error::other(error.to_string()))?;
-    Ok(nonce)
-}
+use crate::token::{admit_without_token, nonce};
 
 /// The next handshake message, if all of it has come.
 fn next_message(stream: &mut Stream) -> Result<Option<Vec<u8>>, Broken> {
@@ -39,9 +32,9 @@ fn next_message(stream: &mut Stream) -> Result<Option<Vec<u8>>, Broken> {
     }
 }
 
-/// The address at the far end of a connection, if that is on another machine which nothing in the settings admits.
+/// Why the far end of a connection is not trusted, if it is on another machine which nothing in the settings admits.
 /// A token admits whoever proves it, and the handshake sees to that.
-fn stranger(shared: &Shared, stream: &Stream) -> io::Result<Option<IpAddr>> {
+fn stranger(shared: &Shared, stream: &Stream) -> io::Result<Option<String>> {
     if shared.settings.token.is_some() || shared.settings.no_token {
         return Ok(None);
     }
@@ -49,7 +42,7 @@ fn stranger(shared: &Shared, stream: &Stream) -> io::Result<Option<IpAddr>> {
     // The host rail's Unix sockets have no such addresses, and only this machine can reach them.
     let Some(local) = socket.local_addr()?.as_socket() else { return Ok(None) };
     let peer = socket.peer_addr()?.as_socket().ok_or(io::ErrorKind::NotConnected)?;
-    Ok((!is_from_this_machine(local, peer)).then(|| peer.ip().to_canonical()))
+    Ok(admit_without_token(&PROTOCOL, local, peer).err())
 }
 
 /// The channel that a lane moves to after its handshake, on our rail of this name.
@@ -173,11 +166,7 @@ impl Accepting {
     pub fn advance(&mut self, shared: &Shared, lane: &Lane, stream: &mut Stream) -> Result<Option<Inbound>, Broken> {
         let Some(hello) = next_message(stream)? else { return Ok(None) };
         let listener = self.0.take().ok_or(WireError::Malformed("second hello"))?;
-        if let Some(address) = stranger(shared, stream)? {
-            let objection = format!(
-                "the listener has no token, so it admits only its own machine and not {address}; \
-                 set the same POLYRAIL_TOKEN on both"
-            );
+        if let Some(objection) = stranger(shared, stream)? {
             return Err(refuse(stream, Failure::new(FailureKind::Unauthorized, objection)));
         }
         let card = shared.roster.card();

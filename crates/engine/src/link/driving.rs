@@ -11,7 +11,8 @@ use super::{Link, State};
 use crate::lane::Holder;
 use crate::progress::nanos;
 use crate::shared::Shared;
-use crate::sync::{SPIN, lock};
+use crate::spin::SPIN;
+use crate::sync::lock;
 
 /// How often the timer looks at a claimed lane, and how long its caller may have been away.
 const CHECK: Duration = Duration::from_millis(1);

@@ -28,7 +28,8 @@ use crate::monitor::{PeerMeter, RailMeter};
 use crate::progress::nanos;
 use crate::region::stale;
 use crate::shared::Shared;
-use crate::sync::{SPIN, lock};
+use crate::spin::SPIN;
+use crate::sync::lock;
 use crate::transfer::Completion;
 use crate::{Effect, Error, Result};
 

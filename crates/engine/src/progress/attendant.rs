@@ -14,7 +14,8 @@ use super::nanos;
 use crate::lane::{Holder, Lane};
 use crate::memory::guard;
 use crate::shared::Shared;
-use crate::sync::{SPIN, try_lock};
+use crate::spin::SPIN;
+use crate::sync::try_lock;
 
 /// Each costs a system call in every poll.
 const MOST_LANES: usize = 16;

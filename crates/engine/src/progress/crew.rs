@@ -11,7 +11,8 @@ use std::time::Instant;
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use crate::sync::{SPIN, lock, spawn, wait_until};
+use crate::spin::SPIN;
+use crate::sync::{lock, spawn, wait_until};
 
 /// One helper is woken for this many parts, since waking it costs about as much as doing one.
 const PARTS_PER_HELPER: usize = 3;

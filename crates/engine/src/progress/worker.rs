@@ -4,7 +4,6 @@ use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use polyrail_proto::Time;
 use polyrail_proto::pairing::{Failure, FailureKind};
@@ -16,10 +15,7 @@ use crate::lane::{Holder, Lane};
 use crate::memory::guard;
 use crate::rail::{Rail, Socket};
 use crate::shared::Shared;
-use crate::sync::Spin;
-
-/// How long a core counts as contested after a yield has lost it.
-const CONTEST: Duration = Duration::from_millis(100);
+use crate::spin::{CONTESTED_FOR, Spin};
 
 #[derive(Default)]
 struct Worker {
@@ -79,7 +75,7 @@ impl Worker {
             }
             spin.turn(progress || self.held.is_empty(), now);
             if std::mem::take(&mut spin.lost_core) {
-                self.contested_until = now + CONTEST;
+                self.contested_until = now + CONTESTED_FOR;
                 self.held.iter_mut().for_each(|(_, spin)| spin.lost_core = true);
             }
         }

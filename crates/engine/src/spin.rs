@@ -1,0 +1,155 @@
+//! When a thread that polls gives its core away.
+//!
+//! A polling thread must yield, because the thread that it waits for may need its core. But a yield that no thread takes
+//! only delays the next poll, and one that a computing thread takes loses a whole time slice. So each thread times its
+//! yields, and makes them rarer while nobody takes them.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+/// How long a thread keeps polling after its last progress. Waking a sleeper costs about a third of this.
+pub(crate) const SPIN: Duration = Duration::from_micros(100);
+/// How long a core counts as contested after a yield has lost a time slice.
+pub(crate) const CONTESTED_FOR: Duration = Duration::from_millis(100);
+/// A yield that is shorter than this ran no other thread.
+const UNTAKEN_YIELD: Duration = Duration::from_micros(3);
+/// A yield that is longer than this went to a thread that computes.
+const TIME_SLICE: Duration = Duration::from_micros(700);
+/// How long a thread polls for a device's read, which shows no progress until it ends. It covers a few of a lane's
+/// windows, which hold about 4 ms each.
+const LONGEST_DEVICE_WAIT: Duration = Duration::from_millis(12);
+
+/// The bounds on how long a thread polls between two yields.
+struct Backoff {
+    shortest: Duration,
+    longest: Duration,
+    /// The interval after a yield that nobody took.
+    grow: fn(Duration) -> Duration,
+}
+
+/// For a thread that shares its cores with the engine's. Even it polls briefly first, because a reply from another core
+/// comes sooner than the system call would return.
+const SHARED_CORE: Backoff = Backoff {
+    shortest: Duration::from_nanos(1200),
+    longest: Duration::from_micros(8),
+    grow: |interval| interval + interval / 8,
+};
+
+/// For a thread that should have a core to itself. Its longest interval exceeds a round trip.
+const OWN_CORE: Backoff = Backoff {
+    shortest: Duration::ZERO,
+    longest: Duration::from_micros(40),
+    grow: |interval| 2 * interval + UNTAKEN_YIELD / 8,
+};
+
+/// What a thread has learnt from its yields.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct History {
+    /// How long it polls between yields.
+    interval: Duration,
+    /// Set if its last yield lost a time slice.
+    contested_until: Option<Instant>,
+}
+
+thread_local! {
+    static ON_SHARED_CORE: Cell<History> = const { Cell::new(SHARED_CORE.start()) };
+    static ON_OWN_CORE: Cell<History> = const { Cell::new(OWN_CORE.start()) };
+}
+
+impl Backoff {
+    const fn start(&self) -> History {
+        History { interval: self.shortest, contested_until: None }
+    }
+
+    fn yield_now(&self, history: History) -> History {
+        let before = Instant::now();
+        std::thread::yield_now();
+        self.after_yield(history, before, before.elapsed())
+    }
+
+    fn after_yield(&self, history: History, at: Instant, took: Duration) -> History {
+        if took < UNTAKEN_YIELD {
+            History { interval: (self.grow)(history.interval).min(self.longest), contested_until: None }
+        } else if took < TIME_SLICE {
+            self.start()
+        } else {
+            History { interval: self.shortest, contested_until: Some(at + CONTESTED_FOR) }
+        }
+    }
+}
+
+/// One wait by polling. Its times count from any origin that the caller keeps to.
+#[derive(Debug)]
+pub struct Spin {
+    progressed_at: Duration,
+    yielded_at: Duration,
+    /// Its last yield went to a thread that computes, so each further one would cost a time slice too.
+    pub(crate) lost_core: bool,
+}
+
+impl Spin {
+    /// Starts a wait.
+    pub fn new(now: Duration) -> Self {
+        Self { progressed_at: now, yielded_at: now, lost_core: false }
+    }
+
+    /// Notes how a poll went, and yields if it found nothing and a yield is due.
+    pub fn turn(&mut self, progress: bool, now: Duration) {
+        if progress {
+            *self = Self::new(now);
+        } else if now >= self.yielded_at + ON_SHARED_CORE.get().interval {
+            let history = SHARED_CORE.yield_now(ON_SHARED_CORE.get());
+            ON_SHARED_CORE.set(history);
+            self.yielded_at = now;
+            self.lost_core = history.contested_until.is_some();
+        }
+    }
+
+    /// Whether it is time to sleep instead.
+    pub fn is_over(&self, now: Duration) -> bool {
+        now >= self.progressed_at + SPIN
+    }
+
+    /// The same, but it goes on for longer while `device_is_busy`, unless the core is contested.
+    pub(crate) fn is_over_unless(&self, now: Duration, device_is_busy: impl FnOnce() -> bool) -> bool {
+        self.is_over(now) && (now >= self.progressed_at + LONGEST_DEVICE_WAIT || self.lost_core || !device_is_busy())
+    }
+
+    /// For a thread that should have a core to itself and that nothing can wake: lets other threads run if that is
+    /// due, given how long it has polled since it last did. Returns whether it was.
+    ///
+    /// On a contested core it takes the shortest sleep instead of yielding, as the scheduler lets a sleeper back sooner.
+    pub fn offer_core(polled_for: Duration) -> bool {
+        let history = ON_OWN_CORE.get();
+        let interval = if history.contested_until.is_some() { OWN_CORE.longest } else { history.interval };
+        if polled_for < interval {
+            return false;
+        }
+        if history.contested_until.is_some_and(|until| Instant::now() < until) {
+            std::thread::sleep(Duration::from_micros(1));
+        } else {
+            ON_OWN_CORE.set(OWN_CORE.yield_now(History { interval, ..history }));
+        }
+        true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn yields_grow_rare_until_one_is_taken_and_a_lost_time_slice_marks_the_core_contested() {
+        let now = Instant::now();
+        for backoff in [SHARED_CORE, OWN_CORE] {
+            let mut history = backoff.start();
+            for _ in 0..20 {
+                history = backoff.after_yield(history, now, Duration::from_micros(1));
+            }
+            assert_eq!(history, History { interval: backoff.longest, contested_until: None });
+            let contested = backoff.after_yield(history, now, Duration::from_millis(3));
+            assert_eq!(contested.contested_until, Some(now + CONTESTED_FOR));
+            assert_eq!(backoff.after_yield(contested, now, Duration::from_micros(20)), backoff.start());
+        }
+    }
+}
