@@ -15,19 +15,19 @@ typedef const struct {
     bool nbi, is_signed;
 } call_t;
 
-/* `Party` in src/abi/collectives.rs. */
+/* `Participants` in src/abi/collectives.rs. */
 typedef const struct {
     shmem_team_t team;
     long *sync;
     int start, log_stride, size;
     bool is_active_set;
-} party_t;
+} participants_t;
 
 /* The generator supplies the first two arguments. */
 #define CALL(name, size, ...) ({ static call_t call = {name, size, __VA_ARGS__}; &call; })
 
-#define ON(handle) (&(party_t){.team = handle})
-#define ON_ACTIVE_SET (&(party_t){NULL, pSync, PE_start, logPE_stride, PE_size, true})
+#define ON(handle) (&(participants_t){.team = handle})
+#define ON_ACTIVE_SET (&(participants_t){NULL, pSync, PE_start, logPE_stride, PE_size, true})
 
 #define NBI_wait_until false
 #define NBI_test true
@@ -102,11 +102,11 @@ size_t polyrail_some(call_t *, void *words, size_t count, size_t *indices, const
 uint64_t polyrail_signal_fetch(call_t *, const uint64_t *word);
 uint64_t polyrail_signal_wait_until(call_t *, uint64_t *word, int cmp, uint64_t value);
 
-int polyrail_sync(call_t *, party_t *, bool quiet);
-int polyrail_broadcast(call_t *, party_t *, void *dest, const void *source, size_t count, int root);
-int polyrail_collect(call_t *, party_t *, void *dest, const void *source, size_t count, bool fixed);
-int polyrail_alltoall(call_t *, party_t *, void *dest, const void *source, ptrdiff_t dst, ptrdiff_t sst, size_t count);
-int polyrail_reduce(call_t *, party_t *, void *dest, const void *source, size_t count);
-int polyrail_scan(call_t *, party_t *, void *dest, const void *source, size_t count, bool inclusive);
+int polyrail_sync(call_t *, participants_t *, bool quiet);
+int polyrail_broadcast(call_t *, participants_t *, void *dest, const void *source, size_t count, int root);
+int polyrail_collect(call_t *, participants_t *, void *dest, const void *source, size_t count, bool fixed);
+int polyrail_alltoall(call_t *, participants_t *, void *dest, const void *source, ptrdiff_t dst, ptrdiff_t sst, size_t count);
+int polyrail_reduce(call_t *, participants_t *, void *dest, const void *source, size_t count);
+int polyrail_scan(call_t *, participants_t *, void *dest, const void *source, size_t count, bool inclusive);
 
 #pragma GCC visibility pop

@@ -1,9 +1,12 @@
 //! What a C entry point says about itself, and how it fails.
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::fmt::Arguments;
 
-use crate::memory::{Address, Span};
+use crate::process;
+
+/// A reduction's loop: `out[i] = left[i] op right[i]` for `count` elements. `out` may be either input.
+pub type Combine = unsafe extern "C" fn(out: *mut c_void, left: *const c_void, right: *const c_void, count: usize);
 
 /// `call_t` in `api/core.h`.
 #[repr(C)]
@@ -11,7 +14,8 @@ pub struct Call {
     name: *const c_char,
     /// Bytes in an element.
     pub size: usize,
-    combine: Option<unsafe extern "C" fn(Address, Address, Address, usize)>,
+    pub combine: Option<Combine>,
+    /// The code of an atomic's kind.
     pub op: u8,
     /// It returns without waiting: a non-blocking operation, or a test.
     pub nbi: bool,
@@ -21,7 +25,8 @@ pub struct Call {
 // SAFETY: it is constant, and so is the string that it points to.
 unsafe impl Sync for Call {}
 
-pub type Site = &'static Call;
+/// Each entry point keeps its description in a static variable.
+pub type CallSite = &'static Call;
 
 impl Call {
     /// For work that no entry point describes.
@@ -39,7 +44,7 @@ impl Call {
     pub fn fail(&self, cause: Arguments) -> ! {
         // SAFETY: the name is a string literal.
         let name = unsafe { CStr::from_ptr(self.name) }.to_string_lossy();
-        crate::life::fail(format_args!("{name}: {cause}"))
+        process::fail(format_args!("{name}: {cause}"))
     }
 
     /// The bytes in `count` elements.
@@ -62,14 +67,5 @@ impl Call {
     #[cold]
     fn out_of_range(&self, pe: c_int, pes: usize) -> ! {
         self.fail(format_args!("PE {pe} is out of range: the PEs are 0 to {}", pes - 1))
-    }
-
-    /// Applies a reduction to each pair of elements. `out` may be either input.
-    pub fn combine(&self, out: Span, left: Span, right: Span) {
-        assert!(left.len() == out.len() && right.len() == out.len());
-        if let Some(combine) = self.combine {
-            // SAFETY: the kernel touches that many elements of each span.
-            unsafe { combine(out.start(), left.start(), right.start(), out.len() / self.size) };
-        }
     }
 }

@@ -1,93 +1,79 @@
 //! Everything that lasts from `shmem_init` to `shmem_finalize`.
 
-use std::collections::HashMap;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr};
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{Acquire, SeqCst};
 
-use crate::call::Site;
-use crate::collective::Group;
-use crate::context::Context;
-use crate::control::Control;
-use crate::lock;
-use crate::memory::{Heap, Mapping, Space};
-use crate::network::Network;
-use crate::post::Correspondent;
-use crate::steward::Steward;
-use crate::team::Team;
+use crate::call::CallSite;
+use crate::collective::{self, ActiveSets, Messenger, Teams};
+use crate::launcher;
+use crate::memory::Heap;
+use crate::rma::Contexts;
+use crate::transport::LocalPe;
 
-static JOB: AtomicPtr<Job> = AtomicPtr::new(std::ptr::null_mut());
-
-/// Its first and last PE, its stride, and its `pSync`.
-pub type ActiveSet = [usize; 4];
+static CURRENT: AtomicPtr<Job> = AtomicPtr::new(std::ptr::null_mut());
 
 pub struct Job {
-    pub me: usize,
-    pub pes: usize,
-    pub rank_on_host: usize,
-    /// For each PE, the first PE on its host.
-    pub hosts: Vec<u32>,
-    pub has_far: bool,
-    /// This host has more PEs than cores.
-    pub is_crowded: bool,
-    pub space: Space,
     pub heap: Mutex<Heap>,
-    pub post: Vec<Correspondent>,
-    pub control: Control,
-    pub default: Context,
-    /// The library's own traffic, which the program's fences and quiets need not wait for.
-    pub own: Context,
-    /// The contexts that the program has made.
-    pub contexts: Mutex<Vec<Arc<Context>>>,
-    /// Some context may be holding small operations back, to send them together.
-    pub has_unsent: AtomicBool,
-    pub world: Team,
-    pub shared: Team,
-    pub teams: Mutex<HashMap<usize, Arc<Team>>>,
-    pub active_sets: Mutex<HashMap<ActiveSet, Arc<Group>>>,
-    pub steward: Steward,
-    pub network: Network,
-    /// What the views of `space` lie in.
-    pub _mappings: Vec<Mapping>,
+    pub teams: Teams,
+    pub active_sets: ActiveSets,
+    pub contexts: Contexts,
+    /// Dropped last, since it owns the memory that the others refer to.
+    pub local: LocalPe,
 }
 
 impl Job {
-    /// The specification forbids any call during or after the last `shmem_finalize`, which is what frees the job.
     #[inline(always)]
     pub fn current() -> Option<&'static Job> {
-        // SAFETY: as above. Our own threads are stopped before that.
-        unsafe { JOB.load(Acquire).as_ref() }
+        // SAFETY: only the last `shmem_finalize` frees the job. The specification forbids any call during or after it,
+        // and it stops our own threads first.
+        unsafe { CURRENT.load(Acquire).as_ref() }
     }
 
+    /// The current job, for a call that cannot do without one.
     #[inline(always)]
-    pub fn of(call: Site) -> &'static Job {
-        Self::current().unwrap_or_else(|| crate::life::fail_uninitialized(call))
+    pub fn of(call: CallSite) -> &'static Job {
+        Self::current().unwrap_or_else(|| fail_uninitialized(call))
     }
 
     pub fn make_current(self) -> &'static Job {
         let job = Box::leak(Box::new(self));
-        JOB.store(job, SeqCst);
+        CURRENT.store(job, SeqCst);
         job
     }
 
-    /// Makes there be no current job, and returns the one that there was.
-    pub fn withdraw() -> *mut Job {
-        JOB.swap(std::ptr::null_mut(), SeqCst)
+    /// Leaves no job current. Returns the one that was, which came from a `Box`, or null.
+    pub fn take_current() -> *mut Job {
+        CURRENT.swap(std::ptr::null_mut(), SeqCst)
     }
 
-    pub fn is_near(&self, pe: usize) -> bool {
-        pe == self.me || self.post[pe].control().is_some()
-    }
-
-    pub fn for_each_context(&self, mut visit: impl FnMut(&Context)) {
-        let made = lock(&self.contexts).clone();
-        [&self.default, &self.own].into_iter().chain(made.iter().map(Arc::as_ref)).for_each(&mut visit);
-    }
-
+    /// What a collective that `call` makes communicates through.
     #[inline]
-    pub fn send_unsent(&self) {
-        if self.has_unsent.load(Relaxed) && self.has_unsent.swap(false, SeqCst) {
-            self.for_each_context(|context| context.try_send(self));
-        }
+    pub fn messenger(&self, call: CallSite) -> Messenger<'_> {
+        Messenger { local: &self.local, context: &self.contexts.internal, call }
     }
+
+    pub fn barrier_all(&self, call: CallSite) {
+        self.barrier_all_around(call, || ());
+    }
+
+    /// A barrier that hides the time of some `work`, which no other PE may depend on.
+    #[inline]
+    pub fn barrier_all_around<T>(&self, call: CallSite, work: impl FnOnce() -> T) -> T {
+        self.contexts.default.quiet(&self.local);
+        collective::sync_around(self.messenger(call), &self.teams.world.group, work)
+    }
+}
+
+/// Ends the process, because `call` was made while there is no job.
+#[cold]
+pub fn fail_uninitialized(call: CallSite) -> ! {
+    let cause = if launcher::is_forked_child() {
+        "this process was forked from a PE, and is not one itself"
+    } else if launcher::current().is_some() {
+        "it was called after shmem_finalize"
+    } else {
+        "it was called before shmem_init"
+    };
+    call.fail(format_args!("{cause}"))
 }

@@ -24,7 +24,8 @@ const LARGEST_CIRCLE: usize = 3;
 /// An empty `layers` checks circles alone, as is always done for the package's binaries.
 ///
 /// A file imports another if it names anything that the other defines, through whatever re-exports. So an `impl` of a
-/// type imports the type's file. Re-exports of a module's own children, `#[cfg(test)]` items and doc links do not count.
+/// type imports the type's file. Re-exports of a module's own children, `#[cfg(test)]` items and doc links do not
+/// count.
 #[track_caller]
 pub fn assert_layers(crate_dir: &str, layers: &[&[&str]]) {
     let violations = layer_violations(crate_dir, layers);

@@ -1,118 +1,93 @@
 //! Contexts, sessions and ordering.
 
 use std::ffi::c_int;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::fence;
 
-use super::element;
-use crate::call::Site;
-use crate::context::Context;
+use super::arguments::ContextHandle;
+use crate::call::CallSite;
+use crate::collective::TeamHandle;
 use crate::job::Job;
-use crate::{lock, team};
+use crate::rma::{Context, ContextTeam};
 
-/// `shmem_ctx_t`: one of the constants, or the address of a [`Context`] that the job holds.
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[repr(transparent)]
-pub struct Ctx(usize);
+const FAILED: c_int = 1;
 
-const INVALID: Ctx = Ctx(0);
-pub const DEFAULT: Ctx = Ctx(1);
-
-impl Ctx {
-    #[inline(always)]
-    fn context(self, job: &Job) -> Option<&Context> {
-        match self {
-            DEFAULT => Some(&job.default),
-            // SAFETY: the program may pass only a handle that it has been given and has not destroyed.
-            Self(address) => unsafe { std::ptr::with_exposed_provenance::<Context>(address).as_ref() },
-        }
-    }
-
-    /// Checks what every operation on a PE needs, and gives that PE's number in the world.
-    #[inline(always)]
-    pub fn aim(self, call: Site, pe: c_int) -> (&'static Job, &'static Context, usize) {
-        let job = Job::of(call);
-        let context = self.context(job).unwrap_or_else(|| refuse_invalid(call));
-        (job, context, context.world_pe(job, call, pe))
-    }
-
-    /// The same for the usual case alone, with no way to fail and so no call to set up for.
-    #[inline(always)]
-    pub fn aim_quickly(self, pe: c_int) -> Option<(&'static Job, usize)> {
-        let job = Job::current()?;
-        ((pe as usize) < job.pes && self.context(job)?.team == team::WORLD).then_some((job, pe as usize))
-    }
-}
-
-#[cold]
-fn refuse_invalid(call: Site) -> ! {
-    call.fail(format_args!("the context is SHMEM_CTX_INVALID"))
+#[unsafe(no_mangle)]
+extern "C" fn polyrail_ctx_create(call: CallSite, handle: TeamHandle, created: &mut ContextHandle) -> c_int {
+    let job = Job::of(call);
+    let Some(team) = job.teams.get(handle) else {
+        *created = ContextHandle::INVALID;
+        return FAILED;
+    };
+    let team = match handle {
+        TeamHandle::WORLD => None,
+        _ => Some(ContextTeam { handle: handle.raw(), members: team.group.members.clone() }),
+    };
+    let context = job.contexts.add(Context::new(team));
+    // SAFETY: only the program gets the handle, and it may not use it once it has destroyed the context.
+    *created = unsafe { ContextHandle::of(context) };
+    0
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn polyrail_ctx_create(call: Site, team: team::Handle, made: &mut Ctx) -> c_int {
+extern "C" fn polyrail_ctx_destroy(call: CallSite, ctx: ContextHandle) {
     let job = Job::of(call);
-    *made = team.team(job).map_or(INVALID, |found| {
-        let context = Arc::new(Context::new(team, (team != team::WORLD).then(|| found.group.members.clone())));
-        let handle = Ctx(Arc::as_ptr(&context).expose_provenance());
-        lock(&job.contexts).push(context);
-        handle
-    });
-    c_int::from(*made == INVALID)
-}
-
-/// Completes and frees the contexts that are `doomed`, and returns how many there were.
-pub fn destroy(job: &Job, doomed: impl Fn(&Arc<Context>) -> bool) -> usize {
-    let doomed: Vec<_> = lock(&job.contexts).extract_if(.., |context| doomed(context)).collect();
-    doomed.iter().for_each(|context| context.quiet(job));
-    doomed.len()
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn polyrail_ctx_destroy(call: Site, ctx: Ctx) {
-    let job = Job::of(call);
-    if ctx != INVALID && destroy(job, |context| Arc::as_ptr(context).addr() == ctx.0) == 0 {
+    if ctx != ContextHandle::INVALID && job.contexts.destroy(&job.local, |context| ctx.names(context)) == 0 {
         call.fail(format_args!("the context is the default one, or has been destroyed"));
     }
 }
 
+/// `handle` is the program's `shmem_team_t`.
 #[unsafe(no_mangle)]
-extern "C" fn polyrail_ctx_get_team(call: Site, ctx: Ctx, team: &mut team::Handle) -> c_int {
-    *team = ctx.context(Job::of(call)).map_or(team::INVALID, |context| context.team);
-    c_int::from(ctx == INVALID)
+extern "C" fn polyrail_ctx_get_team(call: CallSite, ctx: ContextHandle, handle: &mut usize) -> c_int {
+    let Some(context) = ctx.context(Job::of(call)) else {
+        *handle = TeamHandle::INVALID.raw();
+        return FAILED;
+    };
+    *handle = context.team.as_ref().map_or(TeamHandle::WORLD.raw(), |team| team.handle);
+    0
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn polyrail_ctx_set_batching(call: Site, ctx: Ctx, batching: bool) {
-    let job = Job::of(call);
-    if let Some(context) = ctx.context(job)
-        && context.is_batching.swap(batching, Relaxed)
-        && !batching
-    {
-        context.try_send(job);
-    }
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn polyrail_fence(call: Site, ctx: Ctx) {
-    ctx.context(Job::of(call)).inspect(|context| context.fence());
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn polyrail_quiet(call: Site, ctx: Ctx) {
-    let job = Job::of(call);
-    ctx.context(job).inspect(|context| context.quiet(job));
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn polyrail_pe_quiet(call: Site, ctx: Ctx, pes: *const c_int, count: usize) {
+extern "C" fn polyrail_ctx_set_batching(call: CallSite, ctx: ContextHandle, is_batching: bool) {
     let job = Job::of(call);
     let Some(context) = ctx.context(job) else { return };
-    let named = (0..count).map(|index| context.world_pe(job, call, element(pes, index)));
-    let mut far: Vec<_> = named.filter(|pe| !job.is_near(*pe)).collect();
+    let was_batching = context.is_batching.swap(is_batching, Relaxed);
+    if was_batching && !is_batching {
+        context.try_send(&job.local);
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn polyrail_fence(call: CallSite, ctx: ContextHandle) {
+    if let Some(context) = ctx.context(Job::of(call)) {
+        context.fence();
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn polyrail_quiet(call: CallSite, ctx: ContextHandle) {
+    let job = Job::of(call);
+    if let Some(context) = ctx.context(job) {
+        context.quiet(&job.local);
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn polyrail_pe_quiet(call: CallSite, ctx: ContextHandle, pes: *const c_int, count: usize) {
+    let job = Job::of(call);
+    let Some(context) = ctx.context(job) else { return };
+    let mut far = Vec::new();
+    for index in 0..count {
+        // SAFETY: the program's array holds `count` numbers.
+        let pe = context.world_pe(&job.local, call, unsafe { pes.add(index).read() });
+        if !job.local.is_near(pe) {
+            far.push(pe);
+        }
+    }
     if !far.is_empty() {
         far.sort_unstable();
-        context.complete(job, |pe| far.binary_search(&pe).is_ok());
+        context.complete(&job.local, |pe| far.binary_search(&pe).is_ok());
     }
-    std::sync::atomic::fence(SeqCst);
+    fence(SeqCst);
 }

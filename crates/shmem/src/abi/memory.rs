@@ -2,41 +2,50 @@
 
 use std::ffi::c_int;
 
-use crate::call::Site;
+use polyrail::internal::lock;
+
+use crate::call::CallSite;
+use crate::collective::TeamHandle;
 use crate::job::Job;
-use crate::lock;
 use crate::memory::{Address, Heap};
-use crate::team::Handle;
 
 #[unsafe(no_mangle)]
-extern "C" fn polyrail_allocate(call: Site, count: usize, size: usize, alignment: usize, zeroed: bool) -> Address {
-    let (job, len) = (Job::of(call), count.saturating_mul(size));
+extern "C" fn polyrail_allocate(call: CallSite, count: usize, size: usize, alignment: usize, zeroed: bool) -> Address {
+    let job = Job::of(call);
+    let memory = job.local.space.heap();
+    let len = count.saturating_mul(size);
     if len == 0 {
         return Address::NULL;
     }
-    let allocate = |heap: &mut Heap| alignment.is_power_of_two().then(|| heap.allocate(len, alignment)).flatten();
+    let allocate = |heap: &mut Heap| if alignment.is_power_of_two() { heap.allocate(len, alignment) } else { None };
     let offset = if zeroed {
         let mut heap = lock(&job.heap);
-        let (used_before, offset) = (heap.high_water, allocate(&mut heap));
+        let used_before = heap.high_water;
+        let offset = allocate(&mut heap);
         drop(heap);
-        if let Some(offset) = offset.filter(|offset| *offset < used_before) {
-            job.space.heap().part(offset, len.min(used_before - offset)).zero();
+        // The zeros must be there before the barrier lets other PEs write to the block.
+        if let Some(offset) = offset
+            && offset < used_before
+        {
+            memory.part(offset, len.min(used_before - offset)).zero();
         }
         job.barrier_all(call);
         offset
     } else {
         job.barrier_all_around(call, || allocate(&mut lock(&job.heap)))
     };
-    offset.map_or(Address::NULL, |offset| job.space.heap().part(offset, len).start())
+    offset.map_or(Address::NULL, |offset| memory.part(offset, len).start())
 }
 
+/// A length of zero frees the block.
 #[unsafe(no_mangle)]
-extern "C" fn polyrail_reallocate(call: Site, block: Address, len: usize) -> Address {
+extern "C" fn polyrail_reallocate(call: CallSite, block: Address, len: usize) -> Address {
     if block == Address::NULL {
         return if len == 0 { block } else { polyrail_allocate(call, 1, len, 1, false) };
     }
     let job = Job::of(call);
-    let (memory, offset) = (job.space.heap(), block.0.wrapping_sub(job.space.heap().start().0));
+    let memory = job.local.space.heap();
+    let offset = block.0.wrapping_sub(memory.start().0);
     let old_len = job.barrier_all_around(call, || {
         let mut heap = lock(&job.heap);
         let Some(old_len) = heap.block_len(offset) else {
@@ -50,33 +59,37 @@ extern "C" fn polyrail_reallocate(call: Site, block: Address, len: usize) -> Add
     if len == 0 {
         return Address::NULL;
     }
-    let (moved_to, kept) = (lock(&job.heap).resize(offset, len), len.min(old_len));
-    if let Some(moved_to) = moved_to.filter(|moved_to| *moved_to != offset) {
-        memory.part(moved_to, kept).copy_from(memory.part(offset, kept));
+    let new_offset = lock(&job.heap).resize(offset, len);
+    if let Some(new_offset) = new_offset
+        && new_offset != offset
+    {
+        let kept = len.min(old_len);
+        memory.part(new_offset, kept).copy_from(memory.part(offset, kept));
     }
     job.barrier_all(call);
-    moved_to.map_or(Address::NULL, |offset| memory.part(offset, len).start())
+    new_offset.map_or(Address::NULL, |offset| memory.part(offset, len).start())
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn polyrail_pe_accessible(call: Site, pe: c_int) -> bool {
-    let job = Job::of(call);
-    (pe as usize) < job.pes && job.network.runs_our_program(pe as usize)
+extern "C" fn polyrail_pe_accessible(call: CallSite, pe: c_int) -> bool {
+    let local = &Job::of(call).local;
+    (pe as usize) < local.pes && local.network.runs_our_program(pe as usize)
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn polyrail_addr_accessible(call: Site, address: Address, pe: c_int) -> bool {
-    let job = Job::of(call);
-    let place = job.space.find(address.span(1)).filter(|_| (pe as usize) < job.pes);
-    place.is_some_and(|place| job.network.has_segment(pe as usize, place.segment))
+extern "C" fn polyrail_addr_accessible(call: CallSite, address: Address, pe: c_int) -> bool {
+    let local = &Job::of(call).local;
+    let Some(place) = local.space.find(address, 1) else { return false };
+    (pe as usize) < local.pes && local.network.has_segment(pe as usize, place.segment)
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn polyrail_ptr(call: Site, team: Handle, address: Address, pe: c_int) -> Address {
+extern "C" fn polyrail_ptr(call: CallSite, team: TeamHandle, address: Address, pe: c_int) -> Address {
     let job = Job::of(call);
+    let space = &job.local.space;
     let view = || {
-        let pe = *team.team(job)?.group.members.get(pe as usize)?;
-        job.space.view(job.space.find(address.span(1))?, 1, pe as usize)
+        let pe = *job.teams.get(team)?.group.members.get(pe as usize)?;
+        space.view(space.find(address, 1)?, 1, pe as usize)
     };
     view().map_or(Address::NULL, |view| view.start())
 }

@@ -1,42 +1,17 @@
 //! The untyped operations that `api/core.h` declares. They check what the program passes, and hold little else.
+//!
+//! A symmetric address is checked against the segments. A pointer to the program's private memory cannot be checked, so
+//! a function that takes one is unsafe. Its contract is the specification's: each buffer is as long as the arguments
+//! say, and stays valid until the operation is complete.
 
+mod arguments;
 mod atomics;
 mod collectives;
 mod contexts;
+mod lifecycle;
 mod locks;
 mod memory;
 mod rma;
+mod strided;
 mod teams;
 mod waits;
-
-use std::ffi::c_int;
-
-use crate::call::Site;
-use crate::job::Job;
-use crate::life;
-
-#[unsafe(no_mangle)]
-extern "C" fn polyrail_init(call: Site) {
-    life::init(call);
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn polyrail_finalize(call: Site) {
-    life::finalize(call);
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn polyrail_global_exit(status: c_int) -> ! {
-    life::global_exit(status)
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn polyrail_is_initialized() -> bool {
-    Job::current().is_some()
-}
-
-/// Element `index` of an array that the program has passed.
-fn element<T>(array: *const T, index: usize) -> T {
-    // SAFETY: the program vouches for its array, and we stay within the length that it gave.
-    unsafe { array.add(index).read() }
-}

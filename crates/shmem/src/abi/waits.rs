@@ -4,10 +4,10 @@ use std::cell::Cell;
 use std::cmp::Ordering;
 use std::ffi::c_int;
 
-use super::element;
-use crate::call::Site;
+use crate::call::CallSite;
 use crate::job::Job;
 use crate::memory::{Address, Span};
+use crate::transport::{LocalPe, after_poll, wait_for};
 
 /// Whether `ordering` satisfies one of the header's comparisons, which have been checked.
 #[inline]
@@ -24,8 +24,8 @@ fn satisfies(comparison: c_int, ordering: Ordering) -> bool {
 
 /// Words, and what each is to be compared with.
 struct Watch {
-    job: &'static Job,
-    call: Site,
+    local: &'static LocalPe,
+    call: CallSite,
     words: Span,
     count: usize,
     /// Null, or non-zero for each word that is left out.
@@ -36,9 +36,12 @@ struct Watch {
 }
 
 impl Watch {
+    /// # Safety
+    /// `status` must be null or hold `count` numbers. `values` must hold one element, or `count` if there is one for
+    /// `each`.
     #[inline]
-    fn new(
-        call: Site,
+    unsafe fn new(
+        call: CallSite,
         words: Address,
         count: usize,
         status: *const c_int,
@@ -46,15 +49,20 @@ impl Watch {
         values: Address,
         each: bool,
     ) -> Self {
-        let (job, len) = (Job::of(call), call.bytes(count));
-        check(job, call, words.span(len), call.size, comparison);
-        let values = values.span(if each { len } else { call.size });
-        Self { job, call, words: words.span(len), count, status, comparison, values }
+        let local = &Job::of(call).local;
+        let len = call.bytes(count);
+        check_comparison(call, comparison);
+        let words = own_words(local, call, words, len, call.size);
+        // SAFETY: the caller vouches for that many values, which are only read during its call.
+        let values = unsafe { values.span(if each { len } else { call.size }) };
+        Self { local, call, words, count, status, comparison, values }
     }
 
     #[inline]
     fn includes(&self, index: usize) -> bool {
-        self.status.is_null() || element(self.status, index) == 0
+        assert!(index < self.count);
+        // SAFETY: `new` was promised `count` numbers there.
+        self.status.is_null() || unsafe { self.status.add(index).read() } == 0
     }
 
     fn is_empty(&self) -> bool {
@@ -73,28 +81,36 @@ impl Watch {
     #[inline]
     fn until<T>(&self, mut look: impl FnMut() -> Option<T>) -> Option<T> {
         if !self.call.nbi {
-            return Some(self.job.wait_for(look));
+            return Some(wait_for(self.local, look));
         }
-        look().or_else(|| {
-            self.job.send_unsent();
-            self.job.polled();
-            None
-        })
+        let found = look();
+        if found.is_none() {
+            self.local.held_back.send();
+            after_poll(self.local);
+        }
+        found
     }
 }
 
 #[inline]
-fn check(job: &Job, call: Site, words: Span, width: usize, comparison: c_int) {
+fn check_comparison(call: CallSite, comparison: c_int) {
     if !(1..=6).contains(&comparison) {
         call.fail(format_args!("{comparison} is not one of the SHMEM_CMP_ comparisons"));
-    } else if words.len() > 0 {
-        job.space.locate_words(call, words, width, false);
     }
 }
 
+/// `len` bytes of this PE's words, which must be symmetric and aligned.
+#[inline]
+fn own_words(local: &LocalPe, call: CallSite, words: Address, len: usize, width: usize) -> Span {
+    if len == 0 {
+        return Span::EMPTY;
+    }
+    local.space.ours(local.space.locate_words(call, words, len, width, false), len)
+}
+
 #[unsafe(no_mangle)]
-extern "C" fn polyrail_all(
-    call: Site,
+unsafe extern "C" fn polyrail_all(
+    call: CallSite,
     words: Address,
     count: usize,
     status: *const c_int,
@@ -102,13 +118,19 @@ extern "C" fn polyrail_all(
     values: Address,
     each: bool,
 ) -> bool {
-    let watch = Watch::new(call, words, count, status, cmp, values, each);
-    (0..count).all(|index| !watch.includes(index) || watch.until(|| watch.holds(index).then_some(())).is_some())
+    // SAFETY: the arrays are the program's.
+    let watch = unsafe { Watch::new(call, words, count, status, cmp, values, each) };
+    for index in 0..count {
+        if watch.includes(index) && watch.until(|| watch.holds(index).then_some(())).is_none() {
+            return false;
+        }
+    }
+    true
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn polyrail_any(
-    call: Site,
+unsafe extern "C" fn polyrail_any(
+    call: CallSite,
     words: Address,
     count: usize,
     status: *const c_int,
@@ -117,11 +139,13 @@ extern "C" fn polyrail_any(
     each: bool,
 ) -> usize {
     thread_local!(static SEED: Cell<u64> = const { Cell::new(0) });
-    let watch = Watch::new(call, words, count, status, cmp, values, each);
+    // SAFETY: the arrays are the program's.
+    let watch = unsafe { Watch::new(call, words, count, status, cmp, values, each) };
     if watch.is_empty() {
         return usize::MAX;
     }
-    // A series of calls must come to every word that holds, whatever other calls lie between them.
+    // A series of calls must come to every word that holds, whatever other calls lie between them. So the search
+    // begins at a pseudo-random word.
     SEED.set(SEED.get().wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407));
     let first = (SEED.get() >> 32) as usize % count;
     watch
@@ -130,8 +154,8 @@ extern "C" fn polyrail_any(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn polyrail_some(
-    call: Site,
+unsafe extern "C" fn polyrail_some(
+    call: CallSite,
     words: Address,
     count: usize,
     indices: Address,
@@ -140,26 +164,41 @@ extern "C" fn polyrail_some(
     values: Address,
     each: bool,
 ) -> usize {
-    let (watch, indices) = (Watch::new(call, words, count, status, cmp, values, each), indices.span(8 * count));
+    // SAFETY: the arrays are the program's.
+    let watch = unsafe { Watch::new(call, words, count, status, cmp, values, each) };
+    if watch.is_empty() {
+        return 0;
+    }
+    // SAFETY: the program's array has room for `count` indices.
+    let indices = unsafe { indices.span(8 * count) };
     let look = || {
-        let holding = (0..count).filter(|at| watch.includes(*at) && watch.holds(*at)).enumerate();
-        let found = holding.inspect(|(nth, at)| indices.part(8 * nth, 8).store_word(*at as u64)).count();
-        (found > 0).then_some(found)
+        let mut found = 0;
+        for index in 0..count {
+            if watch.includes(index) && watch.holds(index) {
+                indices.part(8 * found, 8).store_word(index as u64);
+                found += 1;
+            }
+        }
+        if found > 0 { Some(found) } else { None }
     };
-    if watch.is_empty() { 0 } else { watch.until(look).unwrap_or(0) }
+    watch.until(look).unwrap_or(0)
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn polyrail_signal_fetch(call: Site, word: Address) -> u64 {
-    let job = Job::of(call);
-    job.space.locate_words(call, word.span(8), 8, false);
-    job.polled();
-    word.span(8).load_integer(false) as u64
+extern "C" fn polyrail_signal_fetch(call: CallSite, word: Address) -> u64 {
+    let local = &Job::of(call).local;
+    let word = own_words(local, call, word, 8, 8);
+    after_poll(local);
+    word.load_integer(false) as u64
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn polyrail_signal_wait_until(call: Site, word: Address, comparison: c_int, value: u64) -> u64 {
-    let (job, word) = (Job::of(call), word.span(8));
-    check(job, call, word, 8, comparison);
-    job.wait_for(|| Some(word.load_integer(false) as u64).filter(|seen| satisfies(comparison, seen.cmp(&value))))
+extern "C" fn polyrail_signal_wait_until(call: CallSite, word: Address, comparison: c_int, value: u64) -> u64 {
+    let local = &Job::of(call).local;
+    check_comparison(call, comparison);
+    let word = own_words(local, call, word, 8, 8);
+    wait_for(local, || {
+        let seen = word.load_integer(false) as u64;
+        satisfies(comparison, seen.cmp(&value)).then_some(seen)
+    })
 }

@@ -8,8 +8,9 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{FdFlags, retry_on_intr};
 use rustix::net::{RecvFlags, SendFlags};
 
+use polyrail::internal::lock;
+
 use super::{Launcher, variable};
-use crate::lock;
 
 /// Some servers read lines of only 1,024 bytes, whatever length of value they advertise.
 const LONGEST_VALUE: usize = 640;

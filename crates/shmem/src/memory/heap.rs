@@ -1,6 +1,6 @@
 //! Carving up the symmetric heap. Every PE makes the same calls, so each finds the same offsets by itself.
 //!
-//! The books are kept outside the heap, where a stray put cannot spoil them.
+//! The allocator's own state is kept outside the heap, where a stray put cannot spoil it.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -8,52 +8,37 @@ use std::ptr::null_mut;
 
 use polyrail::SharedMemory;
 use rustix::mm::{Advice, MapFlags, ProtFlags};
+use serde::{Deserialize, Serialize};
 
 use super::{Address, Span};
 
-/// Tells a neighbour how to find some shared memory, and how to be sure that it has.
-#[derive(Clone, Copy)]
-pub enum Ticket {
+/// Tells another process on this host how to find some shared memory, and how to be sure that it has.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum MemoryHandle {
     Private,
     File { process: u32, descriptor: i32, device: u64, inode: u64 },
-    Segment { id: i32, namespace: u64 },
+    SystemV { id: i32, namespace: u64 },
 }
 
 fn ipc_namespace() -> io::Result<u64> {
     Ok(std::fs::metadata("/proc/self/ns/ipc")?.ino())
 }
 
-impl Ticket {
-    pub fn for_file(file: BorrowedFd) -> Self {
-        let (process, descriptor) = (std::process::id(), file.as_raw_fd());
-        let ticket =
-            |stat: rustix::fs::Stat| Self::File { process, descriptor, device: stat.st_dev, inode: stat.st_ino };
-        rustix::fs::fstat(file).map_or(Self::Private, ticket)
-    }
-
-    pub fn for_region(memory: Option<SharedMemory>) -> Self {
-        match (memory, ipc_namespace()) {
-            (Some(SharedMemory::File(file)), _) => Self::for_file(file),
-            (Some(SharedMemory::Segment(id)), Ok(namespace)) => Self::Segment { id, namespace },
-            _ => Self::Private,
+impl MemoryHandle {
+    pub fn of_file(file: BorrowedFd) -> Self {
+        let Ok(stat) = rustix::fs::fstat(file) else { return Self::Private };
+        Self::File {
+            process: std::process::id(),
+            descriptor: file.as_raw_fd(),
+            device: stat.st_dev,
+            inode: stat.st_ino,
         }
     }
 
-    pub fn to_bytes(self) -> Vec<u8> {
-        let words = match self {
-            Self::Private => vec![],
-            Self::File { process, descriptor, device, inode } => vec![process.into(), descriptor as u64, device, inode],
-            Self::Segment { id, namespace } => vec![id as u64, namespace],
-        };
-        words.into_iter().flat_map(u64::to_le_bytes).collect()
-    }
-
-    pub fn from_bytes(bytes: &[u8]) -> Self {
-        match bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect::<Vec<_>>()[..] {
-            [process, fd, device, inode] => {
-                Self::File { process: process as u32, descriptor: fd as i32, device, inode }
-            }
-            [id, namespace] => Self::Segment { id: id as i32, namespace },
+    pub fn of_region(memory: Option<SharedMemory>) -> Self {
+        match (memory, ipc_namespace()) {
+            (Some(SharedMemory::File(file)), _) => Self::of_file(file),
+            (Some(SharedMemory::Segment(id)), Ok(namespace)) => Self::SystemV { id, namespace },
             _ => Self::Private,
         }
     }
@@ -71,8 +56,8 @@ impl Ticket {
                 }
                 Mapping::of_file(File::options().read(true).write(true).open(path)?.as_fd(), len)
             }
-            Self::Segment { id, namespace } if namespace == ipc_namespace()? => Mapping::of_segment(id, len),
-            Self::Segment { .. } => Err(io::Error::other("it is in another IPC namespace")),
+            Self::SystemV { id, namespace } if namespace == ipc_namespace()? => Mapping::of_system_v(id, len),
+            Self::SystemV { .. } => Err(io::Error::other("it is in another IPC namespace")),
         }
     }
 }
@@ -85,10 +70,11 @@ impl Mapping {
         // SAFETY: the kernel picks a free range.
         let base =
             unsafe { rustix::mm::mmap(null_mut(), len, ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED, file, 0) };
-        Self::own(base?, len)
+        // SAFETY: that many bytes have just been mapped there.
+        unsafe { Self::own(base?, len) }
     }
 
-    fn of_segment(id: i32, len: usize) -> io::Result<Self> {
+    fn of_system_v(id: i32, len: usize) -> io::Result<Self> {
         // SAFETY: a zeroed status is valid and is only filled in, and the kernel picks a free range.
         let (base, size) = unsafe {
             let mut status: libc::shmid_ds = std::mem::zeroed();
@@ -98,24 +84,39 @@ impl Mapping {
         if base.addr() == usize::MAX {
             return Err(io::Error::last_os_error());
         }
-        Some(Self::own(base, size)?).filter(|_| size >= len).ok_or(io::Error::other("its segment is too small"))
+        // SAFETY: that many bytes have just been attached there.
+        let mapping = unsafe { Self::own(base, size) }?;
+        if size < len {
+            return Err(io::Error::other("its segment is too small"));
+        }
+        Ok(mapping)
     }
 
-    fn own(base: *mut libc::c_void, len: usize) -> io::Result<Self> {
-        let mapping = Self(Address(base.expose_provenance()).span(len));
+    /// # Safety
+    /// The range must be a writable mapping that nothing else will unmap.
+    unsafe fn own(base: *mut libc::c_void, len: usize) -> io::Result<Self> {
+        // SAFETY: the range stays mapped until this is dropped.
+        let mapping = Self(unsafe { Address::of(base).span(len) });
         // SAFETY: the range is ours, and the advice keeps its contents.
         unsafe { rustix::mm::madvise(base, len, Advice::LinuxDontFork) }?;
         Ok(mapping)
     }
 
-    pub fn span(&self) -> Span {
+    #[inline]
+    pub fn pointer<T>(&self) -> *mut T {
+        self.0.pointer()
+    }
+
+    /// # Safety
+    /// The span must not be used once this has been dropped.
+    pub unsafe fn span(&self) -> Span {
         self.0
     }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: the range is ours, and the job that used it has ended. This detaches a segment too.
+        // SAFETY: the range is ours, and the job that used it has ended. This detaches System V memory too.
         _ = unsafe { rustix::mm::munmap(self.0.pointer(), self.0.len()) };
     }
 }

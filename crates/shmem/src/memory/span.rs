@@ -4,7 +4,9 @@ use std::ptr::with_exposed_provenance_mut;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
-/// A pointer from or for C.
+use polyrail::Region;
+
+/// A pointer from or for C. It may point anywhere, since nothing is read or written through it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
 pub struct Address(pub usize);
@@ -12,14 +14,26 @@ pub struct Address(pub usize);
 impl Address {
     pub const NULL: Self = Self(0);
 
-    /// The program's own buffer. As with any C function, its caller vouches for that many bytes.
     #[inline]
-    pub fn span(self, len: usize) -> Span {
+    pub fn of<T>(pointer: *const T) -> Self {
+        Self(pointer.expose_provenance())
+    }
+
+    /// # Safety
+    /// The `len` bytes here must be as [`Span`] requires.
+    #[inline]
+    pub unsafe fn span(self, len: usize) -> Span {
         Span { address: self.0, len }
     }
 }
 
-/// Bytes that stay valid while this is in use: the program's, a segment's, or a buffer's that outlives it.
+/// A range of bytes, which safe code may read and write.
+///
+/// It has no lifetime, since most spans are the C program's and a non-blocking operation keeps them past its call. So
+/// every constructor is unsafe, and its caller promises two things about the span and all copies and parts of it:
+///
+/// - the bytes stay valid for as long as it is used, which includes any operation that it was given to;
+/// - it is written only if the bytes are writable and no Rust reference to plain data covers them.
 #[derive(Clone, Copy)]
 pub struct Span {
     address: usize,
@@ -29,19 +43,32 @@ pub struct Span {
 impl Span {
     pub const EMPTY: Self = Self { address: align_of::<u128>(), len: 0 };
 
-    /// Only to be read.
-    pub fn of<T>(values: &[T]) -> Self {
+    /// # Safety
+    /// The span must only be read, and only while `values` could still be borrowed.
+    pub unsafe fn of<T>(values: &[T]) -> Self {
         Self { address: values.as_ptr().expose_provenance(), len: size_of_val(values) }
     }
 
-    pub fn of_mut<T>(values: &mut [T]) -> Self {
+    /// # Safety
+    /// Any bytes must be a valid `T`, and the span must not be used once `values` has been used in another way.
+    pub unsafe fn of_mut<T>(values: &mut [T]) -> Self {
         Self { address: values.as_mut_ptr().expose_provenance(), len: size_of_val(values) }
     }
 
-    /// Room for `len` bytes of any type, which lasts until `buffer` is next used.
-    pub fn room_in(buffer: &mut Vec<u128>, len: usize) -> Self {
+    /// Room for `len` bytes of any type, in the spare capacity of `buffer`.
+    ///
+    /// # Safety
+    /// The span must not be used once `buffer` has been changed or dropped, nor read before it has been written.
+    pub unsafe fn room_in(buffer: &mut Vec<u128>, len: usize) -> Self {
         buffer.reserve(len.div_ceil(size_of::<u128>()));
-        Self::of_mut(buffer.spare_capacity_mut()).part(0, len)
+        // SAFETY: spare capacity may hold any bytes, and the caller promises the rest.
+        unsafe { Self::of_mut(buffer.spare_capacity_mut()) }.part(0, len)
+    }
+
+    /// # Safety
+    /// The region must be writable host memory, and must outlive the span's use.
+    pub unsafe fn of_region(region: &Region) -> Self {
+        Self { address: region.as_ptr().expose_provenance(), len: region.len() }
     }
 
     #[inline]
@@ -66,7 +93,7 @@ impl Span {
     }
 
     /// Its parts of at most `most` bytes, with their offsets. An empty span has one.
-    pub fn pieces(self, most: usize) -> impl Iterator<Item = (usize, Self)> {
+    pub fn chunks(self, most: usize) -> impl Iterator<Item = (usize, Self)> {
         (0..self.len.max(1)).step_by(most).map(move |at| (at, self.part(at, most.min(self.len - at))))
     }
 
@@ -98,7 +125,8 @@ impl Span {
 
     pub fn append_to(self, bytes: &mut Vec<u8>) {
         bytes.reserve(self.len);
-        let room = Self::of_mut(bytes.spare_capacity_mut()).part(0, self.len);
+        // SAFETY: spare capacity may hold any bytes, and the span is used only for this copy.
+        let room = unsafe { Self::of_mut(bytes.spare_capacity_mut()) }.part(0, self.len);
         room.copy_from(self);
         // SAFETY: that many more bytes have just been written.
         unsafe { bytes.set_len(bytes.len() + self.len) };
@@ -111,7 +139,14 @@ impl Span {
 
     /// Stores the low bytes of `value` in a span of four or eight.
     pub fn store_word(self, value: u64) {
-        if self.len == 4 { self.copy_from(Self::of(&[value as u32])) } else { self.copy_from(Self::of(&[value])) }
+        // SAFETY: each temporary is only read, and outlives the call that it is passed to.
+        unsafe {
+            if self.len == 4 {
+                self.copy_from(Self::of(&[value as u32]));
+            } else {
+                self.copy_from(Self::of(&[value]));
+            }
+        }
     }
 
     /// Reads an aligned integer of two, four or eight bytes.
@@ -135,7 +170,7 @@ impl Span {
 
     #[inline(always)]
     pub fn as_u64(&self) -> &AtomicU64 {
-        // SAFETY: as above.
+        // SAFETY: it is valid, and `word` checks its size and alignment.
         unsafe { AtomicU64::from_ptr(self.word()) }
     }
 

@@ -13,7 +13,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::children::{Child, Signals};
 use crate::options::{Options, Request, USAGE};
-use crate::server::{Server, Stage};
+use crate::server::{PeState, Server};
 
 /// How long PEs have to obey `SIGTERM`.
 const GRACE: Duration = Duration::from_secs(2);
@@ -37,7 +37,8 @@ fn main() -> ExitCode {
     ExitCode::from(status as u8)
 }
 
-struct Job {
+/// Watches the PEs, answers their requests, and decides the status of the job.
+struct Supervisor {
     /// By PE, until each has ended.
     children: Vec<Option<Child>>,
     server: Server,
@@ -54,31 +55,34 @@ fn run(options: &Options) -> io::Result<i32> {
     let start = |pe| children::start(options, pe, cores::share(&cores, pe, options.pes));
     let started = (0..options.pes).map(|pe| start(pe).map(|(child, socket)| (Some(child), socket)));
     let (children, sockets): (Vec<_>, Vec<_>) = started.collect::<io::Result<_>>()?;
-    let mut job = Job { children, server: Server::new(sockets), status: None, deadline: None };
-    while job.children.iter().any(Option::is_some) && job.deadline.is_none_or(|at| Instant::now() < at) {
-        for pe in job.wait(&signals)? {
-            job.serve(pe);
+    let mut supervisor = Supervisor { children, server: Server::new(sockets), status: None, deadline: None };
+    while supervisor.children.iter().any(Option::is_some) && supervisor.deadline.is_none_or(|at| Instant::now() < at) {
+        for pe in supervisor.wait(&signals)? {
+            supervisor.serve(pe);
         }
         while let Some(signal) = signals.next_to_stop_us() {
-            job.end(128 + signal, None);
+            supervisor.end(128 + signal, None);
         }
         while let Some((child, status)) = children::reap() {
-            if let Some(pe) = job.children.iter().position(|known| *known == Some(child)) {
-                job.ended(pe, status);
+            if let Some(pe) = supervisor.children.iter().position(|known| *known == Some(child)) {
+                supervisor.ended(pe, status);
             }
         }
-        let absent = |pe: &usize| job.children[*pe].is_none() && job.server.is_waiting_for(*pe);
+        let absent = |pe: &usize| supervisor.children[*pe].is_none() && supervisor.server.is_waiting_for(*pe);
         if let Some(pe) = (0..options.pes).find(absent) {
-            job.fail(job.status.unwrap_or(1), &format!("PE {pe} has exited, but others wait for it in shmem_init"));
+            supervisor.fail(
+                supervisor.status.unwrap_or(1),
+                &format!("PE {pe} has exited, but others wait for it in shmem_init"),
+            );
         }
     }
-    if job.deadline.is_some() {
+    if supervisor.deadline.is_some() {
         children::kill_all();
     }
-    Ok(job.status.unwrap_or(0))
+    Ok(supervisor.status.unwrap_or(0))
 }
 
-impl Job {
+impl Supervisor {
     /// Waits for news, and returns the PEs that have sent some.
     fn wait(&self, signals: &Signals) -> io::Result<Vec<usize>> {
         let watch = |fd| PollFd::from_borrowed_fd(fd, PollFlags::IN);
@@ -101,12 +105,16 @@ impl Job {
         self.children[pe] = None;
         // Its last words may ask for a status.
         self.serve(pe);
-        match (status.code(), self.server.stage(pe)) {
+        match (status.code(), self.server.state(pe)) {
             (None, _) => self.fail(128 + status.signal().unwrap_or(0), &format!("PE {pe} ended by {status}")),
-            (Some(0), Stage::Joined) => self.fail(1, &format!("PE {pe} exited without shmem_finalize")),
+            (Some(0), PeState::Joined) => self.fail(1, &format!("PE {pe} exited without shmem_finalize")),
             (Some(0), _) => {}
             // Nobody waits for it any more, so the others may finish their work.
-            (Some(code), Stage::Finalized) => _ = self.deadline.is_none().then(|| self.status.get_or_insert(code)),
+            (Some(code), PeState::Finalized) => {
+                if self.deadline.is_none() {
+                    self.status.get_or_insert(code);
+                }
+            }
             (Some(code), _) => self.fail(code, &format!("PE {pe} exited with status {code}")),
         }
     }

@@ -10,7 +10,7 @@ use rustix::net::{RecvFlags, SendFlags};
 const LONGEST_LINE: usize = 8192;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Stage {
+pub enum PeState {
     Started,
     Joined,
     Finalized,
@@ -19,7 +19,7 @@ pub enum Stage {
 struct Client {
     socket: Option<UnixStream>,
     unread: Vec<u8>,
-    stage: Stage,
+    state: PeState,
     in_barrier: bool,
 }
 
@@ -32,7 +32,7 @@ pub struct Server {
 impl Server {
     pub fn new(sockets: Vec<UnixStream>) -> Self {
         let client =
-            |socket| Client { socket: Some(socket), unread: Vec::new(), stage: Stage::Started, in_barrier: false };
+            |socket| Client { socket: Some(socket), unread: Vec::new(), state: PeState::Started, in_barrier: false };
         Self { clients: sockets.into_iter().map(client).collect(), values: HashMap::new(), in_barrier: 0 }
     }
 
@@ -40,8 +40,8 @@ impl Server {
         self.clients.iter().enumerate().filter_map(|(pe, client)| Some((pe, client.socket.as_ref()?.as_fd())))
     }
 
-    pub fn stage(&self, pe: usize) -> Stage {
-        self.clients[pe].stage
+    pub fn state(&self, pe: usize) -> PeState {
+        self.clients[pe].state
     }
 
     pub fn is_waiting_for(&self, pe: usize) -> bool {
@@ -65,7 +65,7 @@ impl Server {
         let field = |name: &str| line.split(' ').find_map(|it| it.strip_prefix(name)?.strip_prefix('=')).unwrap_or("");
         match field("cmd") {
             "init" => {
-                self.clients[pe].stage = Stage::Joined;
+                self.clients[pe].state = PeState::Joined;
                 self.answer(pe, "response_to_init pmi_version=1 pmi_subversion=1 rc=0");
             }
             "get_maxes" => self.answer(pe, "maxes kvsname_max=256 keylen_max=64 vallen_max=4096"),
@@ -82,7 +82,7 @@ impl Server {
             },
             "barrier_in" => self.enter_barrier(pe),
             "finalize" => {
-                self.clients[pe].stage = Stage::Finalized;
+                self.clients[pe].state = PeState::Finalized;
                 self.answer(pe, "finalize_ack");
             }
             "abort" => {

@@ -4,11 +4,11 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use polyrail::{Atomic, Word};
 
-use crate::memory::Span;
+use super::Span;
 
 /// In the order of `api/core.h`.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
+pub enum AtomicKind {
     Fetch,
     Swap,
     CompareSwap,
@@ -18,24 +18,24 @@ pub enum Kind {
     Xor,
 }
 
-impl Kind {
+impl AtomicKind {
     #[inline]
     pub fn from_code(code: u8) -> Option<Self> {
-        use Kind::*;
+        use AtomicKind::*;
         [Fetch, Swap, CompareSwap, Add, And, Or, Xor].get(usize::from(code)).copied()
     }
 }
 
 /// On a word of four bytes, only the low halves count.
 #[derive(Clone, Copy)]
-pub struct Operation {
-    pub kind: Kind,
+pub struct AtomicOp {
+    pub kind: AtomicKind,
     pub value: u64,
     pub expected: u64,
 }
 
-impl Operation {
-    pub fn new(kind: Kind, value: u64) -> Self {
+impl AtomicOp {
+    pub fn new(kind: AtomicKind, value: u64) -> Self {
         Self { kind, value, expected: 0 }
     }
 
@@ -45,15 +45,15 @@ impl Operation {
         macro_rules! on {
             ($word:expr, $value:expr, $expected:expr) => {
                 match self.kind {
-                    Kind::Fetch => $word.load(SeqCst),
-                    Kind::Swap => $word.swap($value, SeqCst),
-                    Kind::CompareSwap => {
-                        $word.compare_exchange($expected, $value, SeqCst, SeqCst).unwrap_or_else(|it| it)
+                    AtomicKind::Fetch => $word.load(SeqCst),
+                    AtomicKind::Swap => $word.swap($value, SeqCst),
+                    AtomicKind::CompareSwap => {
+                        $word.compare_exchange($expected, $value, SeqCst, SeqCst).unwrap_or_else(|found| found)
                     }
-                    Kind::Add => $word.fetch_add($value, SeqCst),
-                    Kind::And => $word.fetch_and($value, SeqCst),
-                    Kind::Or => $word.fetch_or($value, SeqCst),
-                    Kind::Xor => $word.fetch_xor($value, SeqCst),
+                    AtomicKind::Add => $word.fetch_add($value, SeqCst),
+                    AtomicKind::And => $word.fetch_and($value, SeqCst),
+                    AtomicKind::Or => $word.fetch_or($value, SeqCst),
+                    AtomicKind::Xor => $word.fetch_xor($value, SeqCst),
                 }
             };
         }
@@ -64,16 +64,17 @@ impl Operation {
         }
     }
 
+    /// `narrow` cuts a value down to the width of the word.
     pub fn for_engine<W: Word>(self, narrow: fn(u64) -> W) -> Atomic<W> {
         let value = narrow(self.value);
         match self.kind {
-            Kind::Fetch => Atomic::Fetch,
-            Kind::Swap => Atomic::Swap(value),
-            Kind::CompareSwap => Atomic::CompareSwap { expected: narrow(self.expected), new: value },
-            Kind::Add => Atomic::Add(value),
-            Kind::And => Atomic::And(value),
-            Kind::Or => Atomic::Or(value),
-            Kind::Xor => Atomic::Xor(value),
+            AtomicKind::Fetch => Atomic::Fetch,
+            AtomicKind::Swap => Atomic::Swap(value),
+            AtomicKind::CompareSwap => Atomic::CompareSwap { expected: narrow(self.expected), new: value },
+            AtomicKind::Add => Atomic::Add(value),
+            AtomicKind::And => Atomic::And(value),
+            AtomicKind::Or => Atomic::Or(value),
+            AtomicKind::Xor => Atomic::Xor(value),
         }
     }
 }

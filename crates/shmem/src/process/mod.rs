@@ -1,0 +1,7 @@
+//! This process's standard output, and its abrupt end.
+
+mod fatal;
+mod output;
+
+pub use fatal::{FLUSH_TIMEOUT, abort, await_kill, fail};
+pub use output::{buffer_output_by_lines, flush_output};
