@@ -27,12 +27,14 @@ pub enum ErrorKind {
     NoMaster,
     /// The call's deadline passed.
     TimedOut,
-    /// The tokens at the two ends differ.
+    /// The tokens at the two ends differ, or there is none and they are on different machines.
     Unauthorized,
-    /// The two ends share no wire version.
+    /// The two ends speak different wire versions.
     Version,
     /// A live holder has the name.
     NameTaken,
+    /// The master is out of descriptors or disk, or cannot vouch for a holder's objects.
+    Refused,
     /// The master's saved state is damaged, too new, in use, or cannot be written.
     StateFile,
     /// The store has been closed.

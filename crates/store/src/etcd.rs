@@ -8,7 +8,7 @@ use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use serde_json::{Value, json};
 
-use crate::net::check_any_resolves;
+use crate::net::{check_any_resolves, refuse_password};
 use crate::{Error, ErrorKind, Result};
 
 const DEFAULT_PORT: u16 = 2379;
@@ -48,6 +48,7 @@ fn bytes(value: &Value) -> Vec<u8> {
 impl Etcd {
     pub fn new(endpoints: &[String], cluster: &str) -> Result<Self> {
         let endpoints = endpoints.iter().map(|endpoint| {
+            refuse_password(endpoint)?;
             let bare = ["http://", "etcd://"].iter().find_map(|scheme| endpoint.strip_prefix(scheme));
             let bare = bare.unwrap_or(endpoint).trim_end_matches('/');
             if bare.contains('/') {

@@ -33,7 +33,7 @@ mod wire;
 
 pub use crate::client::{Found, Get, Put, PutOptions, Source, Store, StoreBuilder, Stored, Target};
 pub use crate::error::{Error, ErrorKind, Result};
-pub use crate::holder::Mount;
+pub use crate::holder::{DEFAULT_DRAIN, Mount};
 pub use crate::object::{Description, Extent, Listed, Pin, Version};
 pub use crate::report::{HolderStatus, MountStatus, Status, Unmounted};
 pub use crate::server::{Master, MasterOptions, State};
@@ -44,6 +44,8 @@ pub mod limits {
     pub const MAX_KEY_BYTES: usize = 4096;
     /// The most replicas of one object.
     pub const MAX_REPLICAS: usize = 16;
+    /// The most keys in one request to the master. Clients split larger batches.
+    pub(crate) const MAX_KEYS_PER_REQUEST: usize = 4096;
     /// The most pieces that one holder keeps. Beyond it, puts evict.
     pub(crate) const MAX_PIECES_PER_HOLDER: usize = 1 << 26;
 }
@@ -51,8 +53,8 @@ pub mod limits {
 /// The state machines and their messages, for the command, simulators and benchmarks. None of it is stable.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::directory::{Action, Config, Conn, Directory, Durable, Member};
-    pub use crate::holder::{Event, Ledger, Memory};
+    pub use crate::directory::{Action, Config, Conn, Directory, Durable, RecordLimits, SavedChanges};
+    pub use crate::holder::{Event, Identity, Ledger, Memory};
     pub use crate::net::{frame, handshake};
     pub use crate::replay::{Replayed, Trace};
 

@@ -21,9 +21,9 @@ pub enum Pin {
 /// Names one put. A later put of the same key has a higher version.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Version {
-    /// The term of the master that took it.
+    /// About when the master that took it began to serve, in milliseconds of Unix time.
     pub epoch: u64,
-    /// Its place in that term.
+    /// Its place among that master's puts.
     pub sequence: u64,
 }
 

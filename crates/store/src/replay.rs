@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use crate::directory::{Action, Config, Conn, Directory, Durable};
-use crate::holder::{Ledger, Memory};
+use crate::holder::{Identity, Ledger, Memory};
 use crate::wire::{Fetch, FromMaster, MountState, Placement, Request, Response, ToMaster, Written};
 use crate::{Error, Result};
 
@@ -20,6 +20,8 @@ const CLIENT: Conn = 1;
 pub struct Trace {
     /// Blocks are numbered in order of first use.
     requests: Vec<Vec<u64>>,
+    /// When each request came, if its line says.
+    times: Vec<Option<Duration>>,
     distinct: u64,
 }
 
@@ -43,8 +45,8 @@ impl Replayed {
     }
 }
 
-/// The text of each id in a line.
-fn parse_line(line: &str) -> std::result::Result<Vec<String>, String> {
+/// The text of each id in a line, and its `timestamp` in milliseconds if it has one.
+fn parse_line(line: &str) -> std::result::Result<(Vec<String>, Option<Duration>), String> {
     const EXPECTED: &str = "each line must be one JSON object with a list named `hash_ids`";
     let parsed = serde_json::from_str::<Value>(line);
     let parsed = parsed.map_err(|error| format!("{}; {EXPECTED}", error.to_string().replace("line 1 ", "")))?;
@@ -54,26 +56,29 @@ fn parse_line(line: &str) -> std::result::Result<Vec<String>, String> {
         Value::Number(number) if !number.is_f64() => Ok(number.to_string()),
         _ => Err(format!("an id is a string or an integer of up to 64 bits, not {:.40}", id.to_string())),
     };
-    parsed["hash_ids"].as_array().ok_or(EXPECTED)?.iter().map(text).collect()
+    let ids = parsed["hash_ids"].as_array().ok_or(EXPECTED)?.iter().map(text).collect::<std::result::Result<_, _>>()?;
+    Ok((ids, parsed["timestamp"].as_f64().and_then(|it| Duration::try_from_secs_f64(it / 1000.0).ok())))
 }
 
 impl Trace {
     /// Reads lines of JSON, each an object whose `hash_ids` is a list of integers or strings.
     pub fn read(lines: impl BufRead) -> Result<Self> {
-        let (mut requests, mut blocks) = (Vec::new(), HashMap::new());
+        let (mut requests, mut times, mut blocks) = (Vec::new(), Vec::new(), HashMap::new());
         for (line, number) in lines.lines().zip(1..) {
             let bad = |why: String| Error::invalid(format!("line {number} of the trace: {why}"));
             let line = line.map_err(|error| bad(error.to_string()))?;
             let line = line.trim_start_matches('\u{feff}');
             if !line.trim().is_empty() {
-                let numbered = parse_line(line).map_err(bad)?.into_iter().map(|id| {
+                let (ids, time) = parse_line(line).map_err(bad)?;
+                times.push(time);
+                let numbered = ids.into_iter().map(|id| {
                     let next = blocks.len() as u64;
                     *blocks.entry(id).or_insert(next)
                 });
                 requests.push(numbered.collect());
             }
         }
-        Ok(Self { requests, distinct: blocks.len() as u64 })
+        Ok(Self { requests, times, distinct: blocks.len() as u64 })
     }
 
     /// How many requests it has.
@@ -95,7 +100,11 @@ impl Trace {
     pub fn replay(&self, capacity_blocks: u64) -> Replayed {
         let mut pool = Pool::new(capacity_blocks.min(self.blocks()) * BLOCK);
         let mut hits = 0;
-        for ids in &self.requests {
+        let first = self.times.iter().flatten().min().copied().unwrap_or_default();
+        for (ids, time) in self.requests.iter().zip(&self.times) {
+            // Only leases depend on the time. Without one, those of the request before have ended.
+            let later = pool.now.saturating_add(2 * Config::default().lease);
+            pool.now = time.map_or(later, |time| pool.now.max(time - first));
             let mut keys: Vec<_> = ids.iter().map(u64::to_string).collect();
             let Some(Response::Sizes(sizes)) = pool.ask(Request::Sizes { keys: keys.clone(), refresh: true }) else {
                 continue;
@@ -122,6 +131,7 @@ impl Trace {
 struct Pool {
     directory: Directory,
     ledger: Ledger,
+    now: Duration,
 }
 
 struct NoMemory;
@@ -138,11 +148,11 @@ impl Memory for NoMemory {
 
 impl Pool {
     fn new(len: u64) -> Self {
-        let directory = Directory::new(Config::default(), Durable::default(), Duration::ZERO);
-        let mut ledger = Ledger::new(String::new(), String::new(), Vec::new(), Vec::new());
-        ledger.mount(MountState { id: 0, len, data: Vec::new(), window: Vec::new(), draining: false });
+        let directory = Directory::new(Config::default(), Durable::default(), false, Duration::ZERO);
+        let mut ledger = Ledger::new(Identity::default());
+        ledger.mount(MountState { id: 0, len, data: Vec::new(), window: Vec::new(), drain: None });
         ledger.connected();
-        let mut pool = Self { directory, ledger };
+        let mut pool = Self { directory, ledger, now: Duration::ZERO };
         pool.send(ToMaster::Open { channel: 0 });
         pool
     }
@@ -153,7 +163,7 @@ impl Pool {
 
     /// Runs until all is quiet, and returns the client's answer.
     fn send(&mut self, message: ToMaster) -> Option<Response> {
-        let (now, mut answer) = (Duration::ZERO, None);
+        let (now, mut answer) = (self.now, None);
         self.directory.receive(now, CLIENT, message);
         loop {
             match self.directory.poll() {

@@ -2,9 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-/// The pool as its master sees it. The counters begin with each master. What an older master does not report is zero.
+use crate::Pin;
+
+/// The pool as its master sees it. The counters begin with each master.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
 #[non_exhaustive]
 pub struct Status {
     /// The master's term.
@@ -39,15 +40,20 @@ pub struct Status {
     pub evictions: u64,
     /// Their total size.
     pub evicted_bytes: u64,
-    /// Connections turned away for their version or token.
+    /// Objects that returning holders had to drop, because the record of what they missed was incomplete.
+    pub dropped_in_doubt: u64,
+    /// Objects that drains could not move, and that had no other replica.
+    pub lost_in_drains: u64,
+    /// Members that are out of the pool, and whose objects return if they do.
+    pub absent_holders: u64,
+    /// Connections turned away for their version or token, or for lack of file descriptors.
     pub refused_connections: u64,
-    /// The members, in order of name.
+    /// The holders in the pool, in order of name.
     pub holders: Vec<HolderStatus>,
 }
 
 /// One holder.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
 #[non_exhaustive]
 pub struct HolderStatus {
     /// Its name.
@@ -62,7 +68,6 @@ pub struct HolderStatus {
 
 /// One mount.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
 #[non_exhaustive]
 pub struct MountStatus {
     /// Its holder's number for it.
@@ -85,18 +90,36 @@ pub struct MountStatus {
 pub struct Unmounted {
     /// How many pieces were moved.
     pub moved: u64,
-    /// How many objects found no room and had no other replica.
+    /// How many objects were not moved, for lack of room or time, and had no other replica.
     pub lost: u64,
-    /// The keys of the first 4096 of those.
+    /// How many of those were pinned.
+    pub lost_pinned: u64,
+    /// How many of the pinned ones there was room for.
+    pub stranded_pinned: u64,
+    /// The keys of the first 4096 lost objects, pinned ones first.
     pub lost_keys: Vec<String>,
 }
 
 impl Unmounted {
-    pub(crate) const MAX_KEYS: usize = 4096;
+    const MAX_KEYS: usize = 4096;
+
+    /// Counts an object that was not moved.
+    pub(crate) fn lose(&mut self, key: &str, pin: Pin, has_room: bool) {
+        self.lost += 1;
+        if pin != Pin::None {
+            self.lost_pinned += 1;
+            self.stranded_pinned += u64::from(has_room);
+        }
+        if self.lost_keys.len() < Self::MAX_KEYS {
+            self.lost_keys.push(key.to_owned());
+        }
+    }
 
     pub(crate) fn add(&mut self, other: Self) {
         self.moved += other.moved;
         self.lost += other.lost;
+        self.lost_pinned += other.lost_pinned;
+        self.stranded_pinned += other.stranded_pinned;
         self.lost_keys.extend(other.lost_keys);
         self.lost_keys.truncate(Self::MAX_KEYS);
     }

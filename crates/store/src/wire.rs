@@ -1,18 +1,19 @@
 //! The messages between a master and its clients and holders. No object bytes are among them.
 //!
-//! Postcard numbers variants and fields by their place and skips nothing, so a released message never changes. A later
-//! version adds variants at the end of an enum, raises [`VERSIONS`], and sends them only where the handshake agreed on
-//! that version. `tests/fixtures` has the bytes of every message.
+//! Postcard numbers variants and fields by their place, so any change here raises [`VERSION`].
 
-use std::ops::RangeInclusive;
+use std::fmt;
+use std::marker::PhantomData;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::de::{self, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::{Listed, Pin, Unmounted, Version};
+use crate::limits::MAX_KEYS_PER_REQUEST;
+use crate::{Listed, Pin, Status, Unmounted, Version};
 
-/// The wire versions that this release speaks. A connection uses the newest that both its ends do.
-pub const VERSIONS: RangeInclusive<u32> = 1..=1;
+/// Ends of different versions refuse each other.
+pub const VERSION: u32 = 2;
 
 /// A message to the master. A connection's first is `Open` or `Join`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,13 +22,17 @@ pub enum ToMaster {
     Open { channel: u64 },
     /// A client's request. It sends the next only after the answer.
     Ask(Request),
-    /// The client is still there: it is writing and wants to keep its reservations, or it answers `Wait`.
+    /// The sender is still there: a client that writes or answers `Wait`, or a holder that is busy.
     Renew,
     /// A holder begins.
-    Join(Join),
+    Join(Box<Join>),
+    /// The holder's addresses have changed.
+    Card { host: String, card: Vec<u8> },
     /// All of the holder's mounts. It precedes any `Applied` that depends on it.
     Mounts(Vec<MountState>),
-    /// A page of the holder's report.
+    /// A page of the holder's report: the changes that it keeps for absent members.
+    Changes(Vec<Change>),
+    /// A page of the holder's report: its pieces.
     Records(Vec<Record>),
     /// The report is complete.
     Reported { last_stamp: u32 },
@@ -35,8 +40,8 @@ pub enum ToMaster {
     Applied(u64),
     /// A `Fetch` has ended, and its destination is quiet.
     Fetched { task: u64, whole: bool },
-    /// The holder has dropped everything and goes.
-    Leave,
+    /// The holder goes. It has dropped everything, unless it keeps its objects to return with them.
+    Leave { keeps_objects: bool },
 }
 
 /// A message from the master.
@@ -51,8 +56,8 @@ pub enum FromMaster {
     Answer { reset: bool, sites: Vec<Site>, response: Response },
     /// Answers `Join`. With `report` the holder fences every mount and reports; without, it carries on.
     Welcome { membership: Membership, report: bool },
-    /// Answers `Join`: the holder must drop its objects and join as new.
-    Expelled,
+    /// Answers `Open` or `Join`: why the caller cannot be admitted now. A holder keeps what it has.
+    Refused(String),
     /// Answers `Join`: a live holder has the name.
     NameTaken,
     /// Commands, of which the first has `before` others before it. An empty list is a heartbeat.
@@ -62,13 +67,21 @@ pub enum FromMaster {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Join {
     pub name: String,
-    /// Equal for holders that fail together.
+    /// Its engine's IP address, which tells clients what is near.
     pub host: String,
+    /// Equal for holders that fail together.
+    pub machine: String,
     /// The card of the holder's engine.
     pub card: Vec<u8>,
     /// The descriptor of its table of stamps.
     pub stamps: Vec<u8>,
     pub membership: Option<Membership>,
+    /// The members, as it was last told of them.
+    pub members: MemberList,
+    /// The highest version that it has seen anywhere.
+    pub latest: Version,
+    pub has_pieces: bool,
+    pub has_changes: bool,
 }
 
 /// A holder's place in a cluster, and the latest master that it has followed.
@@ -76,7 +89,66 @@ pub struct Join {
 pub struct Membership {
     pub cluster: u64,
     pub member: Version,
-    pub epoch: u64,
+    /// Names the stream of commands that began with its last report.
+    pub session: Version,
+}
+
+/// A holder whose objects count. The master's saved state has these too.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Member {
+    /// Given at its first admission, and kept under every later master.
+    pub id: Version,
+    pub name: String,
+    /// Set while it may hold values that have been removed or replaced.
+    #[serde(default)]
+    pub absence: Option<Absence>,
+    /// It has an absence, but is on its way back, so a new master waits for it.
+    #[serde(default)]
+    pub is_returning: bool,
+}
+
+/// Which changes a member has missed, and how many of them are on record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Absence {
+    /// It needs the changes that were recorded from here on.
+    pub since: Version,
+    /// Every value that it has from this cluster is older.
+    pub left: Version,
+    /// Under another master, it missed changes before this that are not on record.
+    pub lost_until: Option<Version>,
+    /// Cleared once the record has overflowed or been lost. Nothing is recorded for it after that.
+    pub is_recorded: bool,
+}
+
+/// The copy of the membership that each holder carries, for a master that lacks the saved state.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MemberList {
+    pub cluster: u64,
+    /// The members without an absence had missed nothing up to here.
+    pub as_of: Version,
+    pub members: Vec<Member>,
+    /// Members that left up to here may have been taken off the list.
+    pub forgotten: Version,
+    /// No member needs the changes that were recorded before this.
+    pub horizon: Version,
+}
+
+/// A put or remove that some member has missed: no value of its keys that is older than `before` may return.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Change {
+    pub keys: Keys,
+    pub before: Version,
+    /// When it was recorded.
+    pub at: Version,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Keys {
+    /// The key whose XXH3 hash this is.
+    Hash(u64),
+    /// Those that match a regular expression.
+    Pattern(String),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -88,7 +160,16 @@ pub struct MountState {
     pub data: Vec<u8>,
     /// The descriptor that writers use. Fencing replaces it.
     pub window: Vec<u8>,
-    pub draining: bool,
+    pub drain: Option<DrainRequest>,
+}
+
+/// Asks for the objects to be moved off a mount.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DrainRequest {
+    /// A higher number starts again, since room may have appeared.
+    pub number: u32,
+    /// The holder can wait no longer, and wants to know what is left.
+    pub is_cut_short: bool,
 }
 
 /// What a holder knows of one piece: enough for a new master to index it.
@@ -121,7 +202,11 @@ pub enum Command {
     /// The master has taken the mount into the pool.
     Accepted { mount: u64 },
     /// All that can leave the mount has left.
-    Drained { mount: u64, outcome: Unmounted },
+    Drained { mount: u64, number: u32, outcome: Unmounted },
+    /// Ask for every mount to be drained.
+    Drain,
+    /// Keep these for a later master. The holder then has the master's record of changes up to `position`.
+    Keep { members: Option<Box<MemberList>>, changes: Vec<Change>, position: u64 },
 }
 
 /// Read `len` bytes from `start` of the object that `from` holds, through the window of `mount`, to `offset`.
@@ -162,24 +247,40 @@ pub struct Piece {
     pub stamp: u32,
     /// The master has not heard from its holder lately.
     pub doubtful: bool,
+    /// Nor for the holder timeout. It would have been expelled if the master heard any other.
+    pub overdue: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Request {
     /// Gives `Sizes`. With `refresh`, the objects count as recently used.
-    Sizes { keys: Vec<String>, refresh: bool },
+    Sizes {
+        #[serde(deserialize_with = "bounded")]
+        keys: Vec<String>,
+        refresh: bool,
+    },
     /// Gives `Located`. With `hit`, it counts as a use of each object.
-    Locate { keys: Vec<String>, hit: bool },
+    Locate {
+        #[serde(deserialize_with = "bounded")]
+        keys: Vec<String>,
+        hit: bool,
+    },
     /// Gives `Reserved`, for each key and size.
-    Reserve { objects: Vec<(String, u64)>, placement: Placement },
+    Reserve {
+        #[serde(deserialize_with = "bounded")]
+        objects: Vec<(String, u64)>,
+        placement: Placement,
+    },
     /// Ends reservations, by ticket. Gives `Done`.
-    Commit(Vec<(u64, Written)>),
+    Commit(#[serde(deserialize_with = "bounded")] Vec<(u64, Written)>),
     /// Gives `Done`.
-    Remove(Vec<String>),
+    Remove(#[serde(deserialize_with = "bounded")] Vec<String>),
     /// Gives `Page`: some of the keys that match a regular expression. With `remove` they are counted, not listed.
     Scan { pattern: String, from: Option<Cursor>, remove: bool },
     /// Gives `Status`.
     Status,
+    /// Gives `Drained`. With `begin` it starts to drain the holder, and without it only asks.
+    Drain { holder: String, begin: bool },
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -187,11 +288,15 @@ pub struct Placement {
     pub replicas: u8,
     pub pin: Pin,
     pub replace: bool,
+    /// Without it, a replacement that has no pin takes the earlier value's.
+    pub unpin: bool,
     /// Holders to try first, in order.
+    #[serde(deserialize_with = "bounded")]
     pub prefer: Vec<String>,
     /// The host to try next.
     pub host: String,
     /// Holders that the client cannot reach.
+    #[serde(deserialize_with = "bounded")]
     pub avoid: Vec<String>,
 }
 
@@ -207,7 +312,10 @@ pub enum Written {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cursor {
-    pub epoch: u64,
+    /// When the scan began.
+    pub began: Version,
+    /// `next` counts only while this is the master's own, since objects that return may take places before it.
+    pub generation: Version,
     pub next: u32,
 }
 
@@ -222,8 +330,11 @@ pub enum Response {
         removed: u64,
         next: Option<Cursor>,
     },
-    /// A [`Status`](crate::Status) as JSON, so that it can gain fields within a version.
-    Status(String),
+    Status(Box<Status>),
+    /// `None` while the drain goes on.
+    Drained(Option<Unmounted>),
+    /// The change needs the master's state to be saved, and this is why that fails.
+    Unsaved(String),
     /// The request as a whole makes no sense.
     Invalid(String),
 }
@@ -259,4 +370,32 @@ pub enum Refusal {
     },
     /// Only holders that the client avoids have room.
     Avoided,
+    /// Only holders that have been silent for the holder timeout have room.
+    Silent,
+}
+
+/// Refuses a long list as it is decoded, since an empty key takes one byte on the wire and 24 in memory.
+fn bounded<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<Vec<T>, D::Error> {
+    struct Bounded<T>(PhantomData<T>);
+
+    impl<'de, T: Deserialize<'de>> Visitor<'de> for Bounded<T> {
+        type Value = Vec<T>;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            write!(f, "at most {MAX_KEYS_PER_REQUEST} items")
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(self, mut sequence: A) -> Result<Vec<T>, A::Error> {
+            let mut items = Vec::with_capacity(sequence.size_hint().unwrap_or(0).min(MAX_KEYS_PER_REQUEST));
+            while let Some(item) = sequence.next_element()? {
+                if items.len() == MAX_KEYS_PER_REQUEST {
+                    return Err(de::Error::invalid_length(items.len() + 1, &self));
+                }
+                items.push(item);
+            }
+            Ok(items)
+        }
+    }
+
+    deserializer.deserialize_seq(Bounded(PhantomData))
 }

@@ -1,17 +1,21 @@
 //! `polyrail hold`.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use polyrail::Engine;
-use polyrail_store::Mount;
+use polyrail_store::{DEFAULT_DRAIN, Store};
 use serde_json::json;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::exit;
 
+use super::drain::report;
 use super::watched::Watched;
 use super::{Cluster, connect, parse_seconds};
 use crate::bench::{available_memory, parse_size};
@@ -21,7 +25,9 @@ use crate::{net, text};
 #[derive(clap::Args)]
 #[command(after_help = "\
 Each SIZE becomes one mount, which the store uses until you press Ctrl-C. Its
-objects are then moved to other holders, for at most --drain seconds.
+objects are then moved to other holders, for as long as that makes progress and
+at most --drain seconds. The exit status is 1 if a pinned object was lost that
+there was room for.
 
 With a master on another machine, set POLYRAIL_TOKEN to the master's secret.
 
@@ -44,13 +50,13 @@ pub struct Options {
     #[arg(long, value_name = "ADDR[:PORT]")]
     listen: Option<String>,
 
-    /// Listen beyond loopback without POLYRAIL_TOKEN: anyone who can connect may read and change the objects
+    /// Admit other machines without POLYRAIL_TOKEN: anyone who can connect may read and change the objects
     #[arg(long)]
     no_token: bool,
 
-    /// Longest time spent moving objects away when stopped. A second signal leaves at once
-    #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = parse_seconds, allow_hyphen_values = true)]
-    drain: Duration,
+    /// Longest time spent moving objects away when stopped; 0 moves none. A second signal leaves at once [default: 25]
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds, allow_hyphen_values = true)]
+    drain: Option<Duration>,
 
     #[command(flatten)]
     watched: Watched,
@@ -69,13 +75,15 @@ pub fn run(options: &Options) -> Result<()> {
         ensure!(total <= available, "cannot lend {wanted}: this machine has {most} of available memory");
     }
     let listen = options.listen.as_deref().or(options.cluster.loopback()).unwrap_or(net::EVERY_INTERFACE);
-    net::check_token(listen, options.no_token)?;
+    let mut settings = net::settings()?;
+    settings.no_token |= options.no_token;
+    settings.metrics = options.watched.wanted()?;
     let endpoint = options.watched.open()?;
-    let mut builder = options.cluster.builder(Engine::builder().listen(listen), options.watched.wanted()?)?;
+    let mut builder = options.cluster.builder(Engine::builder().listen(listen), settings)?;
     if let Some(name) = &options.name {
         builder = builder.name(name);
     }
-    let store = connect(builder)?;
+    let store = Arc::new(connect(builder)?);
     let mounts = options.sizes.iter().map(|&size| store.mount(size as usize)).collect::<Result<Vec<_>, _>>()?;
 
     let (stop, stopped) = mpsc::channel();
@@ -90,16 +98,18 @@ pub fn run(options: &Options) -> Result<()> {
         format!("Lending {size} in {mounts} as {} until stopped.", text::plain(store.name()))
     })?;
     stopped.recv()?;
-    if options.drain.is_zero() { Ok(()) } else { drain(mounts, options) }
+    leave(&store, stopped, options)
 }
 
-/// A signal ends the process at once, except the first after a sender has been handed in, which it hears of instead.
-fn watch_signals() -> Result<SyncSender<mpsc::Sender<()>>> {
+/// A signal ends the process at once, until a sender has been handed in. That hears of the next two instead.
+fn watch_signals() -> Result<SyncSender<mpsc::Sender<i32>>> {
     let mut signals = Signals::new([SIGINT, SIGTERM]).context("cannot watch for signals")?;
-    let (lending, listeners): (_, Receiver<mpsc::Sender<()>>) = mpsc::sync_channel(1);
+    let (lending, listeners): (_, Receiver<mpsc::Sender<i32>>) = mpsc::sync_channel(1);
     let watch = move || {
-        for signal in signals.forever() {
-            if !listeners.try_recv().is_ok_and(|listener| listener.send(()).is_ok()) {
+        let mut listener = None;
+        for (count, signal) in signals.forever().enumerate() {
+            listener = listener.or_else(|| listeners.try_recv().ok());
+            if count >= 2 || listener.as_ref().is_none_or(|listener| listener.send(signal).is_err()) {
                 exit(128 + signal);
             }
         }
@@ -108,19 +118,19 @@ fn watch_signals() -> Result<SyncSender<mpsc::Sender<()>>> {
     Ok(lending)
 }
 
-/// Whatever comes of it, the stop that was asked for succeeds.
-fn drain(mounts: Vec<Mount>, options: &Options) -> Result<()> {
-    let (sender, outcome) = mpsc::channel();
-    thread::Builder::new().name("drain".into()).spawn(move || drop(sender.send(Mount::unmount_all(mounts))))?;
-    match outcome.recv_timeout(options.drain) {
-        Ok(Ok(unmounted)) if options.json => text::print(&text::json(json!(unmounted)))?,
-        Ok(Ok(unmounted)) => {
-            let (moved, lost) = (unmounted.moved as usize, unmounted.lost as usize);
-            let (moved, lost) = (text::count(moved, "piece"), text::count(lost, "object"));
-            text::print(&format!("Moved {moved} to other holders; {lost} did not fit."))?;
+fn leave(store: &Arc<Store>, signals: Receiver<i32>, options: &Options) -> Result<()> {
+    static SECOND_SIGNAL: AtomicI32 = AtomicI32::new(0);
+    let impatient = Arc::clone(store);
+    thread::Builder::new().name("cut short".into()).spawn(move || {
+        if let Ok(signal) = signals.recv() {
+            SECOND_SIGNAL.store(signal, SeqCst);
+            impatient.close_within(Duration::ZERO);
         }
-        Ok(Err(error)) => text::warn(&format!("leaving with objects not moved: {error}")),
-        Err(_) => text::warn(&format!("leaving with objects not moved after {:?}; see --drain", options.drain)),
+    })?;
+    let outcome = store.close_within(options.drain.unwrap_or(DEFAULT_DRAIN));
+    let reported = report(&outcome, options.json);
+    match SECOND_SIGNAL.load(SeqCst) {
+        0 => reported,
+        signal => exit(128 + signal),
     }
-    Ok(())
 }

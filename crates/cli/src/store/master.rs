@@ -18,7 +18,7 @@ The master knows where each object is. No object passes through it, and none is
 lost when it restarts: the holders tell it again what they have.
 
 It listens on every interface if POLYRAIL_TOKEN is set or --no-token is given,
-and otherwise on loopback alone.
+and otherwise on loopback. Without either it admits only this machine.
 
 Examples:
   polyrail master                         for this machine
@@ -33,7 +33,7 @@ pub struct Options {
     #[arg(long, value_name = "ADDR[:PORT]")]
     listen: Option<String>,
 
-    /// Listen beyond loopback without POLYRAIL_TOKEN: anyone who can connect may read and change every object
+    /// Admit other machines without POLYRAIL_TOKEN: anyone who can connect may read and change every object
     #[arg(long)]
     no_token: bool,
 
@@ -53,13 +53,17 @@ pub struct Options {
     #[arg(long, value_name = "HOST:PORT", requires = "etcd")]
     advertise: Option<String>,
 
-    /// Give up on a holder, and its objects, after this much silence [default: 5]
+    /// Stop serving from a holder after this much silence. Its objects return with it [default: 5]
     #[arg(long, value_name = "SECONDS", value_parser = parse_timeout, allow_hyphen_values = true)]
     holder_timeout: Option<Duration>,
 
     /// End a soft pin once its object has gone unused for this long [default: 1800]
     #[arg(long, value_name = "SECONDS", value_parser = parse_seconds, allow_hyphen_values = true)]
     soft_pin: Option<Duration>,
+
+    /// Evict an object last among the unpinned for this long after `exists` has reported it [default: 10]
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds, allow_hyphen_values = true)]
+    lease: Option<Duration>,
 
     /// Evict beyond this many objects, which bounds the master's memory [default: 100000000]
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..))]
@@ -75,14 +79,15 @@ pub struct Options {
 
 fn parse_timeout(text: &str) -> Result<Duration> {
     let timeout = parse_seconds(text)?;
-    ensure!(timeout >= Duration::from_secs(1), "under a second, healthy holders would be given up on");
+    ensure!(timeout >= Duration::from_secs(1), "under a second, healthy holders would be expelled");
     Ok(timeout)
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let is_open = options.no_token || net::settings()?.token.is_some();
+    let settings = net::settings()?;
+    let no_token = options.no_token || settings.no_token;
+    let is_open = no_token || settings.token.is_some();
     let listen = options.listen.as_deref().unwrap_or(if is_open { net::EVERY_INTERFACE } else { LOOPBACK });
-    net::check_token(listen, options.no_token)?;
 
     let mut wanted = MasterOptions::new(listen)?;
     if let Some(file) = &options.state {
@@ -90,6 +95,8 @@ pub fn run(options: &Options) -> Result<()> {
     } else if !options.etcd.is_empty() {
         wanted.state = State::Etcd { endpoints: options.etcd.clone(), cluster: options.cluster.clone() };
     }
+    wanted.no_token = no_token;
+    wanted.lease = options.lease.unwrap_or(wanted.lease);
     wanted.advertise = options.advertise.clone();
     wanted.holder_timeout = options.holder_timeout.unwrap_or(wanted.holder_timeout);
     wanted.soft_pin = options.soft_pin.unwrap_or(wanted.soft_pin);
@@ -102,7 +109,7 @@ pub fn run(options: &Options) -> Result<()> {
     text::print(&if options.json {
         text::json(json!({ "address": address.to_string(), "metrics": endpoint.as_ref().map(|it| it.address()) }))
     } else {
-        let reach = if address.ip().is_loopback() { ", for this machine only" } else { "" };
+        let reach = if address.ip().is_loopback() || !is_open { ", for this machine only" } else { "" };
         let host = if address.ip().is_unspecified() { format!("HOST:{}", address.port()) } else { address.to_string() };
         format!("A master is at {address} until stopped{reach}. To lend it memory:\n  polyrail hold 1G --master {host}")
     })?;

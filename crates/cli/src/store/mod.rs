@@ -1,5 +1,6 @@
 //! `polyrail master`, `polyrail hold` and `polyrail store`.
 
+mod drain;
 pub mod hold;
 pub mod master;
 mod objects;
@@ -12,7 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use polyrail::{Engine, EngineBuilder};
+use polyrail::{Engine, EngineBuilder, Settings};
 use polyrail_store::{ErrorKind, Store, StoreBuilder};
 
 use crate::net;
@@ -49,6 +50,7 @@ enum Command {
     Ls(objects::ListOptions),
     Rm(objects::RemoveOptions),
     Status(status::Options),
+    Drain(drain::Options),
     Replay(replay::Options),
 }
 
@@ -59,6 +61,7 @@ pub fn run(options: &Options) -> Result<()> {
         Command::Ls(options) => objects::list(options),
         Command::Rm(options) => objects::remove(options),
         Command::Status(options) => status::run(options),
+        Command::Drain(options) => drain::run(options),
         Command::Replay(options) => replay::run(options),
     }
 }
@@ -85,9 +88,7 @@ impl Cluster {
             .then_some(if is_v6 { "::1" } else { LOOPBACK })
     }
 
-    fn builder(&self, engine: EngineBuilder, metrics: Option<String>) -> Result<StoreBuilder> {
-        let mut settings = net::settings()?;
-        settings.metrics = metrics;
+    fn builder(&self, engine: EngineBuilder, settings: Settings) -> Result<StoreBuilder> {
         let engine = Arc::new(engine.settings(settings).start()?);
         Ok(Store::builder(&self.master).settings(net::settings()?).engine(engine))
     }
@@ -95,7 +96,7 @@ impl Cluster {
     /// Connects a client that lends nothing, and so accepts no connection.
     fn client(&self) -> Result<Store> {
         let engine = Engine::builder().dial_only().listen(self.loopback().unwrap_or(net::EVERY_INTERFACE));
-        connect(self.builder(engine, None)?)
+        connect(self.builder(engine, net::settings()?)?)
     }
 }
 

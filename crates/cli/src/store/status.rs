@@ -46,7 +46,9 @@ fn summary(status: &Status) -> String {
         "master   {state}, epoch {epoch}, index of {index}, {refused_connections} connections refused\n\
          memory   {used} of {capacity} used; {pinned} hard-pinned, {reserved} being written\n\
          objects  {objects}, of which {under_replicated} lack a replica\n\
-         traffic  {hits} hits, {misses} misses, {puts} puts, {evictions} evictions\n"
+         traffic  {hits} hits, {misses} misses, {puts} puts, {evictions} evictions\n\
+         losses   {} left by drains, {} dropped in doubt; {} holders absent\n",
+        status.lost_in_drains, status.dropped_in_doubt, status.absent_holders
     )
 }
 

@@ -57,7 +57,7 @@ fn fed<'a>(command: &'a mut Command, input: &str) -> &'a mut Command {
 
 #[test]
 fn help_teaches_by_example() {
-    let objects = ["put", "get", "ls", "rm", "status", "replay"].map(|name| format!("store {name}"));
+    let objects = ["put", "get", "ls", "rm", "status", "drain", "replay"].map(|name| format!("store {name}"));
     for command in ["master", "hold", "store"].into_iter().chain(objects.iter().map(String::as_str)) {
         let help = succeed(polyrail(command).arg("--help"));
         assert!(help.split_once("Examples:").unwrap().1.contains(&format!("polyrail {command}")), "{help}");
@@ -188,12 +188,49 @@ fn a_stopped_holder_moves_its_objects_away() {
 #[test]
 fn a_holder_stops_even_if_its_master_is_stuck() {
     let pool = Pool::new();
-    let (brief, patient) = (pool.hold("1M"), pool.hold("1M --drain 60"));
+    let (brief, patient) = (pool.hold("1M --name brief --drain 0.3"), pool.hold("1M --name patient --drain 60"));
+    pool.put("first", 1000, "--pin hard --prefer brief");
+    pool.put("second", 1000, "--prefer patient");
     pool.master.process.pause();
     let (status, complaint) = stop(brief.process, libc::SIGTERM);
-    assert!(status == Some(0) && complaint.contains("--drain"), "{status:?} {complaint}");
+    assert!(
+        status == Some(1) && complaint.contains("1 pinned object that there was room for"),
+        "{status:?} {complaint}"
+    );
     patient.process.signal(libc::SIGINT);
-    assert_eq!(stop(patient.process, libc::SIGTERM).0, Some(143));
+    let (status, complaint) = stop(patient.process, libc::SIGTERM);
+    assert!(status == Some(143) && complaint.contains("loses 1 objects"), "{status:?} {complaint}");
+}
+
+#[test]
+fn a_holder_says_what_it_lost_and_fails_only_if_a_pinned_object_had_room() {
+    for (room, drain, status, stranded) in [("1M", "0", 1, 1), ("64K", "25", 0, 0)] {
+        let pool = Pool::new();
+        let mut leaving = pool.hold(&format!("1M --drain {drain}"));
+        pool.put("pinned", 600 << 10, "--pin hard");
+        let _staying = pool.hold(room);
+        let stdout = leaving.process.child().stdout.take().unwrap();
+        assert_eq!(stop(leaving.process, libc::SIGTERM).0, Some(status));
+        let report =
+            json!({ "moved": 0, "lost": 1, "lost_pinned": 1, "stranded_pinned": stranded, "lost_keys": ["pinned"] });
+        assert_eq!(serde_json::from_reader::<_, serde_json::Value>(stdout).unwrap(), report);
+        assert_eq!(json(&mut pool.run("store status"))["lost_in_drains"], 1);
+    }
+}
+
+#[test]
+fn a_holder_is_drained_from_outside_and_gets_nothing_new() {
+    let pool = Pool::new();
+    let leaving = pool.hold("1M 1M --name leaving");
+    pool.put("old", 600 << 10, "--pin hard");
+    let _staying = pool.hold("2M");
+    refuse(&mut pool.run("store drain nobody"), 1, "nobody");
+    let report = json(&mut pool.run("store drain leaving"));
+    assert_eq!([&report["moved"], &report["lost"]], [1, 0]);
+    pool.put("new", 600 << 10, "--prefer leaving");
+    assert_eq!(stop(leaving.process, libc::SIGKILL).0, None);
+    pool.assert_has("old");
+    pool.assert_has("new");
 }
 
 #[test]

@@ -10,7 +10,7 @@ use crate::{Error, Result};
 /// Registering costs about as much as copying this many bytes.
 const LARGEST_STAGED: usize = 1 << 20;
 const ROUND_STAGED: usize = 8 << 20;
-/// A round moves about this much at most, so that a deadline means the same for a batch of any size.
+/// A round moves about this much at most, so that a failure costs little of a large batch.
 pub const ROUND_BYTES: u64 = 256 << 20;
 
 #[derive(Clone, Copy)]
@@ -126,6 +126,26 @@ impl<'a> Buffers<'a> {
         let first = self.to_unstage.partition_point(|(span, _)| *span < indices.start);
         let mut theirs = self.to_unstage[first..].iter_mut().take_while(|(span, _)| *span < indices.end);
         Ok(theirs.try_for_each(|(span, bytes)| staging.read_into(self.spans[*span].offset, bytes))?)
+    }
+
+    /// Zeroes the targets that bytes land in directly. No transfer into them may be running.
+    pub fn erase(&mut self, indices: &Range<usize>) {
+        static ZEROS: [u8; 64 << 10] = [0; _];
+        for span in &self.spans[indices.clone()] {
+            match span.place {
+                Place::Staged => {}
+                // SAFETY: a target is borrowed exclusively for as long as `self` lives, and nothing else writes it now.
+                // The region is not used, since closing the engine revokes it.
+                Place::Registered(index) => unsafe { self.registered[index].as_ptr().write_bytes(0, span.len) },
+                Place::Given(region) => {
+                    for done in (0..span.len).step_by(ZEROS.len()) {
+                        // It fails only where a transfer could not have written either, or the caller has taken the
+                        // memory back.
+                        _ = region.write_from(span.offset + done, &ZEROS[..ZEROS.len().min(span.len - done)]);
+                    }
+                }
+            }
+        }
     }
 
     /// Fails if the caller has deregistered the memory of one of these spans.

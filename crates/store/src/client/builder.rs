@@ -4,13 +4,14 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use polyrail::internal::clean_token;
 use polyrail::limits::MAX_NAME_BYTES;
 use polyrail::{Engine, Settings};
 
 use super::channel::Channel;
 use super::{Context, Journal, Store};
 use crate::net::Masters;
-use crate::{Error, Result};
+use crate::{DEFAULT_DRAIN, Error, Result};
 
 const MASTER_WAIT: Duration = Duration::from_secs(5);
 const FIRST_WAIT: Duration = Duration::from_secs(1);
@@ -27,11 +28,12 @@ pub struct StoreBuilder {
     engine: Option<Arc<Engine>>,
     settings: Option<Settings>,
     master_wait: Option<Duration>,
+    drain: Duration,
 }
 
 impl StoreBuilder {
     pub(super) fn new(master: String) -> Self {
-        Self { master, name: None, listen: None, engine: None, settings: None, master_wait: None }
+        Self { master, name: None, listen: None, engine: None, settings: None, master_wait: None, drain: DEFAULT_DRAIN }
     }
 
     /// The name under which it lends memory. No two live holders may share one. The default is its engine's name.
@@ -59,13 +61,19 @@ impl StoreBuilder {
         Self { master_wait: Some(wait.min(LONGEST_WAIT)), ..self }
     }
 
+    /// How long closing the store or dropping a mount may spend on moving objects to other holders. The default is
+    /// [`DEFAULT_DRAIN`], and zero leaves without moving any.
+    pub fn drain(self, limit: Duration) -> Self {
+        Self { drain: limit, ..self }
+    }
+
     /// Connects to the master that leads.
     pub fn connect(self) -> Result<Store> {
         let settings = self.settings.map_or_else(Settings::from_env, Ok)?;
         if self.name.as_ref().is_some_and(|name| name.is_empty() || name.len() > MAX_NAME_BYTES) {
             return Err(Error::invalid(format!("a holder's name has from 1 to {MAX_NAME_BYTES} bytes")));
         }
-        let masters = Masters::parse(&self.master, settings.token.clone())?;
+        let masters = Arc::new(Masters::parse(&self.master, settings.token.as_deref().map(clean_token).transpose()?)?);
         let (timeout, owns_engine) = (settings.timeout.min(LONGEST_WAIT), self.engine.is_none());
         let engine = match self.engine {
             Some(engine) => engine,
@@ -81,17 +89,18 @@ impl StoreBuilder {
         };
         let context = Context {
             name: self.name.unwrap_or_else(|| engine.name().to_owned()),
-            host: engine.address().ip().to_string(),
             engine,
             masters,
             timeout,
             master_wait: self.master_wait.unwrap_or(MASTER_WAIT),
+            drain: self.drain,
             journal: Journal::default(),
             closed: false.into(),
             process: std::process::id(),
         };
         let (mut channel, wait) = (Channel::new()?, self.master_wait.unwrap_or(FIRST_WAIT));
         channel.connect(&context, wait, context.deadline() + wait)?;
+        context.masters.watch()?;
         Ok(Store { context: Arc::new(context), owns_engine, idle: Mutex::new(vec![channel]), holder: Mutex::default() })
     }
 }

@@ -41,6 +41,9 @@ impl Line {
 pub fn unexpected(response: Response) -> Error {
     match response {
         Response::Invalid(why) => Error::invalid(why.replace('\n', " ")),
+        Response::Unsaved(why) => {
+            Error::new(ErrorKind::StateFile, format!("the change may not outlive the master: {why}"))
+        }
         _ => Error::new(ErrorKind::Version, "the master's answer does not fit the request"),
     }
 }
@@ -55,6 +58,7 @@ impl Channel {
     pub fn ask(&mut self, context: &Context, request: Request, deadline: Instant) -> Result<Response> {
         let message = ToMaster::Ask(request);
         loop {
+            self.line.link.take_if(|link| !context.masters.is_chosen(link));
             if self.line.link.is_none() {
                 self.connect(context, context.master_wait, deadline)?;
             }
@@ -99,10 +103,10 @@ impl Channel {
         let mut answered_at = Instant::now();
         loop {
             context.check_open()?;
-            let opened = context.masters.dial().and_then(|link| {
-                let lost = |error| Error::new(ErrorKind::NoMaster, format!("the master is gone: {error}"));
-                self.open(link).map_err(|error| Miss { error: lost(error), electing: false })
-            });
+            let opened = context
+                .masters
+                .dial()
+                .and_then(|link| self.open(context, link).map_err(|error| Miss { error, electing: false }));
             let Err(miss) = opened else {
                 self.line.era = context.journal.master_answered();
                 return Ok(());
@@ -117,12 +121,16 @@ impl Channel {
         }
     }
 
-    fn open(&mut self, mut link: Link) -> io::Result<()> {
-        link.send(&ToMaster::Open { channel: self.line.id })?;
-        let FromMaster::Opened { renew } = link.receive(MAX_FRAME, SILENCE, || true)? else {
-            return Err(frame::malformed("a message out of turn"));
+    fn open(&mut self, context: &Context, mut link: Link) -> Result<()> {
+        let lost = |error| Error::new(ErrorKind::NoMaster, format!("the master is gone: {error}"));
+        link.send(&ToMaster::Open { channel: self.line.id }).map_err(lost)?;
+        let renew = match link.receive(MAX_FRAME, SILENCE, || true).map_err(lost)? {
+            FromMaster::Opened { renew } => renew,
+            FromMaster::Refused(why) => return Err(Error::new(ErrorKind::Refused, why)),
+            _ => return Err(lost(frame::malformed("a message out of turn"))),
         };
         self.data.sites.reset();
+        self.data.sites.learn(&context.engine, Vec::new());
         (self.line.link, self.line.renew) = (Some(link), renew);
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! Moving objects' bytes: one transfer for each holder, however many objects it has.
 
 use std::ops::Range;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use polyrail::{Batch, Effect, ErrorKind as EngineError, Region, Transfer};
 
@@ -76,7 +76,7 @@ impl<'s> Legs<'s> {
     fn run(mut self, round: &mut Round, mut meanwhile: impl FnMut()) {
         let mut flights = Vec::with_capacity(self.legs.len());
         for leg in &mut self.legs {
-            leg.batch.set_timeout(round.timeout);
+            leg.batch.set_idle_timeout(round.timeout);
             flights.push((leg.site.peer.submit(&leg.batch), None));
         }
         for (index, leg) in self.legs.iter().enumerate() {
@@ -114,6 +114,9 @@ struct Round<'c> {
     journal: &'c Journal,
     timeout: Duration,
     patience: Duration,
+    began: Instant,
+    /// How long it took to notice a failure, at most.
+    stalled_for: Duration,
     outcomes: Vec<Outcome>,
     troubles: Vec<(String, Trouble)>,
 }
@@ -126,6 +129,8 @@ impl<'c> Round<'c> {
             journal: &context.journal,
             timeout: context.timeout,
             patience,
+            began: Instant::now(),
+            stalled_for: Duration::ZERO,
             outcomes: vec![Ok(()); objects],
             troubles: Vec::new(),
         }
@@ -134,6 +139,8 @@ impl<'c> Round<'c> {
     fn fail(&mut self, leg: &Leg, error: polyrail::Error) {
         let holder = &leg.site.told.holder;
         log::debug!("a transfer with holder {holder:?} failed: {error}");
+        let waited = if error.kind() == EngineError::TimedOut { self.timeout } else { self.patience };
+        self.stalled_for = self.stalled_for.max(2 * waited);
         let refused = |kind| Trouble::Refused(Error::new(kind, format!("holder {holder:?} cannot be used: {error}")));
         let trouble = match error.kind() {
             EngineError::Stale | EngineError::UnknownRegion => Some(Trouble::Stale),
@@ -182,6 +189,8 @@ fn cut(
 #[derive(Default)]
 pub struct Data {
     pub sites: Sites,
+    /// For how long the last read or write made progress, which does not count against a call's timeout.
+    pub moved_for: Duration,
     staging: Scratch,
     stamps: Scratch,
 }
@@ -223,6 +232,9 @@ impl Data {
 
     /// Reads each object, and then the stamps of the pieces that it came from.
     pub fn read(&mut self, context: &Context, buffers: &mut Buffers, reads: &[Read], attempt: u32) -> Vec<Outcome> {
+        // A holder that the master does not hear either is not just slow.
+        let is_doubtful = attempt > 0 && reads.iter().flat_map(|read| read.pieces).any(|piece| piece.doubtful);
+        let attempt = if is_doubtful { 0 } else { attempt };
         let mut round = Round::new(context, reads.len(), READ_PATIENCE, attempt);
         let read = buffers.staging(&mut self.staging).and_then(|staging| {
             let mut legs = Legs::new(Batch::read);
@@ -241,6 +253,7 @@ impl Data {
     }
 
     fn conclude(&mut self, mut round: Round, buffers: &Buffers, objects: &[Read]) -> Vec<Outcome> {
+        self.moved_for = round.began.elapsed().saturating_sub(round.stalled_for);
         round.troubles.into_iter().for_each(|(holder, trouble)| self.sites.shun(holder, trouble));
         for (outcome, object) in round.outcomes.iter_mut().zip(objects) {
             if let Err(Setback { fatal: fatal @ None, .. }) = outcome {

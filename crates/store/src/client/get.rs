@@ -46,7 +46,12 @@ fn round(context: &Context, channel: &mut Channel, batch: &mut Gets) -> Result<(
             }
         }
         let outcomes = channel.data.read(context, &mut buffers, &reads, batch.attempt);
-        for ((index, found), outcome) in founds.into_iter().zip(outcomes) {
+        batch.deadline += channel.data.moved_for;
+        for (((index, found), outcome), read) in founds.into_iter().zip(outcomes).zip(&reads) {
+            if outcome.is_err() {
+                // The pieces may have been given to another key while they were read.
+                buffers.erase(&read.spans);
+            }
             match outcome.map_err(|setback| setback.fatal) {
                 Ok(()) => batch.end(index, Ok(found)),
                 Err(Some(error)) => batch.end(index, Err(error)),

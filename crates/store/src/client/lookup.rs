@@ -1,13 +1,18 @@
 //! The calls that only the master answers.
 
+use std::time::Duration;
+
 use super::batch::{Batch, ROUND_KEYS};
 use super::channel::{Channel, unexpected};
 use super::{Context, Store};
 use crate::wire::{Located, Refusal, Request, Response};
-use crate::{Description, Error, ErrorKind, Extent, Listed, Result, Status};
+use crate::{Description, Error, Extent, Listed, Result, Status, Unmounted};
+
+const DRAIN_POLL: Duration = Duration::from_millis(50);
 
 impl Store {
-    /// Whether the key has a value. It counts as a sign that the value is about to be read, which defers its eviction.
+    /// Whether the key has a value. That is a sign that the value is about to be read, so for the length of the
+    /// master's lease it is evicted only when no other unpinned object can be.
     pub fn exists(&self, key: &str) -> Result<bool> {
         super::only(self.exists_many(&[key]))
     }
@@ -70,9 +75,26 @@ impl Store {
     /// The pool as its master sees it.
     pub fn status(&self) -> Result<Status> {
         self.with_channel(|context, channel| match channel.ask(context, Request::Status, context.deadline())? {
-            Response::Status(json) => serde_json::from_str(&json)
-                .map_err(|error| Error::new(ErrorKind::Version, format!("the master's status is unreadable: {error}"))),
+            Response::Status(status) => Ok(*status),
             other => Err(unexpected(other)),
+        })?
+    }
+
+    /// Moves the objects off every mount of the named holder, and waits until all that can move has moved. What is
+    /// counted as lost stays readable until the holder stops. Nothing new is placed on those mounts.
+    pub fn drain_holder(&self, holder: &str) -> Result<Unmounted> {
+        self.with_channel(|context, channel| {
+            let mut begin = true;
+            loop {
+                let request = Request::Drain { holder: holder.to_owned(), begin };
+                match channel.ask(context, request, context.deadline())? {
+                    Response::Drained(Some(outcome)) => return Ok(outcome),
+                    Response::Drained(None) => begin = false,
+                    other => return Err(unexpected(other)),
+                }
+                context.check_open()?;
+                std::thread::sleep(DRAIN_POLL);
+            }
         })?
     }
 

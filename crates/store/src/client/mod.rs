@@ -31,7 +31,7 @@ pub use self::request::{Found, Get, Put, PutOptions, Source, Stored, Target};
 use crate::holder::Holder;
 use crate::net::Masters;
 use crate::sync::lock;
-use crate::{Error, ErrorKind, Mount, Result};
+use crate::{Error, ErrorKind, Mount, Result, Unmounted};
 
 const MOST_IDLE_CHANNELS: usize = 64;
 
@@ -39,16 +39,21 @@ const MOST_IDLE_CHANNELS: usize = 64;
 pub(crate) struct Context {
     pub engine: Arc<Engine>,
     pub name: String,
-    pub host: String,
-    pub masters: Masters,
+    pub masters: Arc<Masters>,
     pub timeout: Duration,
     pub master_wait: Duration,
+    pub drain: Duration,
     journal: Journal,
     closed: AtomicBool,
     process: u32,
 }
 
 impl Context {
+    /// Its engine's IP address as it is now.
+    pub fn host(&self) -> String {
+        self.engine.address().ip().to_string()
+    }
+
     pub fn is_here(&self) -> bool {
         self.process == std::process::id()
     }
@@ -58,9 +63,13 @@ impl Context {
     }
 
     /// Comes before any lock is taken, since a child may have inherited it held.
-    pub fn check_usable(&self) -> Result<()> {
+    pub fn check_process(&self) -> Result<()> {
         let message = "this store belongs to the parent process; connect again after a fork";
-        if self.is_here() { self.check_open() } else { Err(Error::new(ErrorKind::Forked, message)) }
+        if self.is_here() { Ok(()) } else { Err(Error::new(ErrorKind::Forked, message)) }
+    }
+
+    pub fn check_usable(&self) -> Result<()> {
+        self.check_process().and_then(|()| self.check_open())
     }
 
     fn deadline(&self) -> Instant {
@@ -131,7 +140,8 @@ impl Store {
         only(self.put_many(&[Put::new(key, [Source::Bytes(value)])], &PutOptions::default()))
     }
 
-    /// Gives the key a value, whether or not it has one. The pool needs room for both for a moment.
+    /// Gives the key a value, whether or not it has one. It keeps the earlier value's pin. The pool needs room for
+    /// both for a moment.
     pub fn upsert(&self, key: &str, value: &[u8]) -> Result<()> {
         let options = PutOptions { replace: true, ..PutOptions::default() };
         only(self.put_many(&[Put::new(key, [Source::Bytes(value)])], &options)).map(drop)
@@ -158,21 +168,32 @@ impl Store {
     }
 
     /// Gets any number of objects into the caller's memory, with a result for each. After an error, that object's
-    /// targets hold nothing of use, and no longer change.
+    /// targets hold nothing of use and none of another key's bytes, and no longer change.
     pub fn get_many_into(&self, gets: &mut [Get<'_>]) -> Vec<Result<Found>> {
         self.for_each(gets.len(), |context, channel| get::get_many(context, channel, gets))
     }
 
-    /// Takes back its mounts at once, without moving their objects, and closes the engine if it started it.
+    /// Moves the objects off its mounts for at most the [drain time](StoreBuilder::drain), takes the mounts back, and
+    /// closes the engine if it started it.
     pub fn close(&self) {
-        if self.context.is_here() {
-            self.context.closed.store(true, SeqCst);
-            lock(&self.holder).take().inspect(|holder| holder.close());
-            lock(&self.idle).clear();
-            if self.owns_engine {
-                self.engine().close();
-            }
+        self.close_within(self.context.drain);
+    }
+
+    /// [Closes](Store::close) it with this limit on the drain, and says what became of the objects. With zero, nothing
+    /// moves. A call from another thread with a shorter limit cuts the drain short.
+    pub fn close_within(&self, limit: Duration) -> Unmounted {
+        if !self.context.is_here() {
+            return Unmounted::default();
         }
+        self.context.closed.store(true, SeqCst);
+        let holder = lock(&self.holder).clone();
+        let outcome = holder.map(|holder| holder.close(limit)).unwrap_or_default();
+        lock(&self.holder).take();
+        lock(&self.idle).clear();
+        if self.owns_engine {
+            self.engine().close();
+        }
+        outcome
     }
 
     fn get_owned(&self, mut gets: Vec<Get>) -> Vec<Result<Vec<u8>>> {

@@ -4,7 +4,7 @@ use super::batch::{Batch, ROUND_KEYS};
 use super::channel::{Channel, unexpected};
 use super::data::Write;
 use super::{Buffers, Context, Put, PutOptions, Stored};
-use crate::limits::MAX_REPLICAS;
+use crate::limits::{MAX_KEYS_PER_REQUEST, MAX_REPLICAS};
 use crate::wire::{Placement, Refusal, Request, Response, ToMaster, Written};
 use crate::{Error, ErrorKind, Result};
 
@@ -16,13 +16,16 @@ pub fn put_many(context: &Context, channel: &mut Channel, puts: &[Put], options:
 }
 
 fn placement(context: &Context, channel: &Channel, options: &PutOptions) -> Result<Placement> {
-    let PutOptions { replicas, pin, replace, ref prefer } = *options;
+    let PutOptions { replicas, pin, replace, unpin, ref prefer } = *options;
     if !(1..=MAX_REPLICAS).contains(&replicas) {
         return Err(Error::invalid(format!("an object has from 1 to {MAX_REPLICAS} replicas, not {replicas}")));
     }
+    if prefer.len() > MAX_KEYS_PER_REQUEST {
+        return Err(Error::invalid(format!("a put can prefer at most {MAX_KEYS_PER_REQUEST} holders")));
+    }
     let prefer = if prefer.is_empty() { vec![context.name.clone()] } else { prefer.clone() };
-    let (replicas, host, avoid) = (replicas as u8, context.host.clone(), channel.data.sites.avoided());
-    Ok(Placement { replicas, pin, replace, prefer, host, avoid })
+    let (replicas, host, avoid) = (replicas as u8, channel.data.sites.host.clone(), channel.data.sites.avoided());
+    Ok(Placement { replicas, pin, replace, unpin, prefer, host, avoid })
 }
 
 fn round(context: &Context, channel: &mut Channel, batch: &mut Puts, options: &PutOptions) -> Result<()> {
@@ -61,6 +64,7 @@ fn round(context: &Context, channel: &mut Channel, batch: &mut Puts, options: &P
     }
     if !writes.is_empty() {
         let outcomes = channel.data.write(context, &buffers, &writes, batch.attempt, || channel.line.renew());
+        batch.deadline += channel.data.moved_for;
         let endings = tickets.iter().zip(outcomes).map(|(&(index, ticket), outcome)| {
             let Err(setback) = outcome else { return (ticket, Written::Wholly) };
             setback.fatal.into_iter().for_each(|error| batch.end(index, Err(error)));
@@ -93,6 +97,7 @@ fn refused(put: &Put, refusal: Refusal) -> Option<Result<Stored>> {
         Refusal::TooLarge { capacity: 0 } => no_room(ErrorKind::TooLarge, "no holder lends the pool memory".to_owned()),
         Refusal::TooLarge { capacity } => no_room(ErrorKind::TooLarge, format!("the whole pool has {capacity}")),
         Refusal::Pinned { unpinned } => no_room(ErrorKind::NoSpace, format!("hard pins leave {unpinned} of the pool")),
+        Refusal::Silent => no_room(ErrorKind::Unreachable, "the holders with room for it do not answer".to_owned()),
         Refusal::Again | Refusal::Avoided | Refusal::Missing => None,
     }
 }

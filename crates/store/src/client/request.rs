@@ -89,13 +89,15 @@ pub struct PutOptions {
     pub pin: Pin,
     /// Whether it replaces an earlier value. Otherwise the first writer wins.
     pub replace: bool,
+    /// Whether a replacement without a pin ends the earlier value's pin. Otherwise it takes that pin.
+    pub unpin: bool,
     /// The names of holders to try first. Without any: this one, then those on this host, then the emptiest.
     pub prefer: Vec<String>,
 }
 
 impl Default for PutOptions {
     fn default() -> Self {
-        Self { replicas: 1, pin: Pin::None, replace: false, prefer: Vec::new() }
+        Self { replicas: 1, pin: Pin::None, replace: false, unpin: false, prefer: Vec::new() }
     }
 }
 

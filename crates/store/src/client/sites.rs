@@ -37,6 +37,8 @@ pub enum Trouble {
 
 #[derive(Default)]
 pub struct Sites {
+    /// Our own address, when a site was last described.
+    pub host: String,
     known: HashMap<u32, Result<Site>, foldhash::fast::FixedState>,
     /// Keeps the lanes open to holders that are about to be described again.
     retired: Vec<Peer>,
@@ -59,6 +61,9 @@ impl Sites {
     }
 
     pub fn learn(&mut self, engine: &Engine, sites: Vec<wire::Site>) {
+        if !sites.is_empty() || self.host.is_empty() {
+            self.host = engine.address().ip().to_string();
+        }
         self.known.extend(sites.into_iter().map(|site| (site.id, Site::new(engine, site))));
     }
 
@@ -95,6 +100,7 @@ impl Sites {
             .iter()
             .filter(|(_, trouble, _)| !matches!(trouble, Trouble::Stale))
             .map(|it| it.0.clone())
+            .take(crate::limits::MAX_KEYS_PER_REQUEST)
             .collect()
     }
 
@@ -130,7 +136,12 @@ impl Sites {
                     refusal = Some(error.clone());
                     continue 'replicas;
                 }
-                let rank = (trouble.is_some(), piece.doubtful, site.host != context.host, site.holder != context.name);
+                if piece.overdue && matches!(trouble, Some((_, Trouble::Stalled, _))) {
+                    let why = format!("holder {:?} answers neither the master nor this client", site.holder);
+                    refusal = Some(Error::new(ErrorKind::Unreachable, why));
+                    continue 'replicas;
+                }
+                let rank = (trouble.is_some(), piece.doubtful, site.host != self.host, site.holder != context.name);
                 worst = worst.max(rank);
             }
             let rank = (worst, salt.wrapping_add(index) % count);

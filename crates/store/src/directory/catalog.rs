@@ -1,17 +1,34 @@
 //! Objects, their pieces, and the index of keys. Every change to them is made here, with its accounting.
 
-use std::hash::BuildHasher;
+use std::collections::BTreeSet;
 
 use slab::Slab;
 
 use super::eviction::Policy;
-use super::pool::{Hold, Holder, Mount, Needs};
+use super::pool::{Hold, Holder, Mount, Needs, Standing};
 use super::space::footprint;
 use super::table::Table;
 use super::{HolderId, MountId, NONE, ObjectId, PieceId};
 use crate::object::covers;
 use crate::wire::{self, Command, Record};
 use crate::{Pin, Version};
+
+/// The hash by which the index, the holders and the saved state know a key. It must never change.
+pub fn hash(key: &str) -> u64 {
+    xxhash_rust::xxh3::xxh3_64(key.as_bytes())
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ObjectState {
+    /// It is being written or copied.
+    Reserved,
+    /// It is the value of its key.
+    Indexed,
+    /// A holder has reported it, and it has yet to be checked.
+    Reported,
+    /// An absent holder may have the rest. It can be evicted whatever its pin, since that holder may be dead.
+    Incomplete,
+}
 
 /// An object in the index, or one on its way there.
 pub struct Object {
@@ -22,7 +39,7 @@ pub struct Object {
     /// How many were asked for.
     pub replicas: u8,
     pub pin: Pin,
-    pub indexed: bool,
+    pub state: ObjectState,
     /// It is in the index with fewer replicas than were asked for.
     pub short: bool,
 }
@@ -30,7 +47,11 @@ pub struct Object {
 impl Object {
     pub fn new(key: String, size: u64, replicas: u8, pin: Pin) -> Self {
         let (key, version) = (key.into(), Version::default());
-        Self { key, version, size, first: NONE, replicas, pin, indexed: false, short: false }
+        Self { key, version, size, first: NONE, replicas, pin, state: ObjectState::Reserved, short: false }
+    }
+
+    pub fn is_indexed(&self) -> bool {
+        self.state == ObjectState::Indexed
     }
 
     pub fn is_evictable(&self) -> bool {
@@ -38,10 +59,10 @@ impl Object {
     }
 
     pub fn hold(&self) -> Hold {
-        match self.pin {
-            _ if !self.indexed => Hold::Passing,
-            Pin::Hard => Hold::Pinned,
-            _ => Hold::Evictable,
+        match self.state {
+            ObjectState::Reserved | ObjectState::Reported => Hold::Passing,
+            ObjectState::Indexed if self.pin == Pin::Hard => Hold::Pinned,
+            ObjectState::Indexed | ObjectState::Incomplete => Hold::Evictable,
         }
     }
 
@@ -74,7 +95,9 @@ pub struct Catalog {
     pub pieces: Slab<Piece>,
     pub index: Table,
     pub policy: Policy,
-    pub hasher: foldhash::quality::FixedState,
+    /// The objects that are reported or incomplete. A key may have several.
+    pub unindexed: Table,
+    pub incomplete: BTreeSet<ObjectId>,
     pub key_bytes: usize,
     /// Numbers the hits and evictions.
     pub events: u64,
@@ -83,12 +106,13 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    pub fn hash(&self, key: &str) -> u64 {
-        self.hasher.hash_one(key)
+    pub fn find(&self, key: &str) -> Option<ObjectId> {
+        self.index.find(hash(key), |id| *self.object(id).key == *key)
     }
 
-    pub fn find(&self, key: &str) -> Option<ObjectId> {
-        self.index.find(self.hash(key), |id| *self.object(id).key == *key)
+    /// Finds a reported or incomplete object of the key with this hash.
+    pub fn find_unindexed(&self, key_hash: u64, is_wanted: impl Fn(&Object) -> bool) -> Option<ObjectId> {
+        self.unindexed.find(key_hash, |id| hash(&self.object(id).key) == key_hash && is_wanted(self.object(id)))
     }
 
     pub fn object(&self, id: ObjectId) -> &Object {
@@ -101,7 +125,7 @@ impl Catalog {
 
     /// Whether the index still has that version under that number.
     pub fn is_current(&self, id: ObjectId, version: Version) -> bool {
-        self.objects.get(id as usize).is_some_and(|object| object.indexed && object.version == version)
+        self.objects.get(id as usize).is_some_and(|object| object.is_indexed() && object.version == version)
     }
 
     pub fn mount_of(&self, piece: &Piece) -> &Mount {
@@ -141,8 +165,9 @@ impl Catalog {
     pub fn describe(&self, id: ObjectId, mut wanted: impl FnMut(&Piece) -> bool) -> Vec<wire::Piece> {
         let pieces = self.pieces_of(id).filter(|(_, piece)| wanted(piece)).map(|(_, piece)| {
             let Piece { offset, start, len, replica, slot, stamp, mount: site, .. } = *piece;
-            let doubtful = !self.holders[self.mount_of(piece).holder].is_responsive();
-            wire::Piece { site, offset, start, len, replica, slot, stamp, doubtful }
+            let holder = &self.holders[self.mount_of(piece).holder];
+            let doubtful = !holder.is_responsive();
+            wire::Piece { site, offset, start, len, replica, slot, stamp, doubtful, overdue: holder.overdue }
         });
         let mut pieces: Vec<_> = pieces.collect();
         pieces.sort_unstable_by_key(|piece| (piece.replica, piece.start));
@@ -158,11 +183,15 @@ impl Catalog {
         spans.chunk_by(|a, b| a.0 == b.0).filter(is_whole).map(|spans| spans[0].0).collect()
     }
 
+    pub fn unused_replica(&self, id: ObjectId) -> Option<u8> {
+        (0..=u8::MAX).find(|replica| self.pieces_of(id).all(|(_, piece)| piece.replica != *replica))
+    }
+
     pub fn count_replicas(&self, id: ObjectId) -> usize {
         if self.is_one_piece(id) { 1 } else { self.whole_replicas(id, |_, _| true).len() }
     }
 
-    fn is_one_piece(&self, id: ObjectId) -> bool {
+    pub fn is_one_piece(&self, id: ObjectId) -> bool {
         let object = self.object(id);
         self.pieces.get(object.first as usize).is_some_and(|piece| piece.next == NONE && piece.len == object.size)
     }
@@ -233,8 +262,11 @@ impl Catalog {
 
     /// Frees the chosen pieces. Their space can be given out at once, but not written before its holder's barrier.
     pub fn release(&mut self, id: ObjectId, mut chosen: impl FnMut(PieceId, &Piece) -> bool) {
-        let hash = self.hash(&self.object(id).key);
+        let hash = hash(&self.object(id).key);
         self.detach(id, &mut chosen, |holder, mount, piece| {
+            if holder.standing != Standing::Serving {
+                return holder.unwanted.push((piece.slot, hash));
+            }
             mount.space.give_back(piece.offset, piece.len);
             if piece.stamp != 0 {
                 holder.drop_record(piece.slot, hash);
@@ -276,52 +308,68 @@ impl Catalog {
             self.release(id, |_, piece| !whole.contains(&piece.replica));
             count = whole.len();
         }
-        self.set_short(id, self.object(id).indexed && count < usize::from(self.object(id).replicas));
+        self.set_short(id, self.object(id).is_indexed() && count < usize::from(self.object(id).replicas));
         count
     }
 
     /// Frees an object, in the index or not.
     pub fn discard(&mut self, id: ObjectId) {
-        if self.object(id).indexed {
-            self.unindex(id);
-        }
+        self.set_state(id, ObjectState::Reserved);
         self.release(id, |_, _| true);
         self.key_bytes -= self.objects.remove(id as usize).key.len();
     }
 
-    /// Makes an object the value of its key, which must have none.
-    pub fn enter(&mut self, id: ObjectId) {
-        let hash = self.hash(&self.object(id).key);
-        let object = &mut self.objects[id as usize];
-        object.indexed = true;
-        self.index.insert(hash, id);
-        if object.pin != Pin::Hard {
-            self.policy.insert(id, hash, object.weight(), object.pin == Pin::Soft);
+    /// Moves an object between the tables and accounts. To be indexed, its key must have no value.
+    pub fn set_state(&mut self, id: ObjectId, state: ObjectState) {
+        let object = self.object(id);
+        if object.state == state {
+            return;
         }
-        self.change_hold(id, Hold::Passing, self.object(id).hold());
-    }
-
-    pub fn unindex(&mut self, id: ObjectId) {
-        self.change_hold(id, self.object(id).hold(), Hold::Passing);
-        self.set_short(id, false);
-        self.index.remove(self.hash(&self.object(id).key), id);
-        if self.object(id).pin != Pin::Hard {
+        let hash = hash(&object.key);
+        let old_hold = object.hold();
+        match object.state {
+            ObjectState::Reserved => {}
+            ObjectState::Indexed => {
+                self.index.remove(hash, id);
+                self.set_short(id, false);
+            }
+            ObjectState::Reported | ObjectState::Incomplete => {
+                self.unindexed.remove(hash, id);
+                self.incomplete.remove(&id);
+            }
+        }
+        if old_hold == Hold::Evictable {
             self.policy.remove(id);
         }
-        self.objects[id as usize].indexed = false;
+
+        match state {
+            ObjectState::Reserved => {}
+            ObjectState::Indexed => self.index.insert(hash, id),
+            ObjectState::Reported => self.unindexed.insert(hash, id),
+            ObjectState::Incomplete => {
+                self.unindexed.insert(hash, id);
+                self.incomplete.insert(id);
+            }
+        }
+        let object = &mut self.objects[id as usize];
+        object.state = state;
+        if object.is_evictable() {
+            self.policy.insert(id, hash, object.weight(), object.pin != Pin::None);
+        }
+        self.change_hold(id, old_hold, self.object(id).hold());
     }
 
     /// Discards an object whose key may well return.
     pub fn displace(&mut self, id: ObjectId) {
-        if self.object(id).pin != Pin::Hard {
-            self.policy.remember(id, self.hash(&self.object(id).key), self.object(id).weight());
+        if self.object(id).is_evictable() {
+            self.policy.remember(id, hash(&self.object(id).key), self.object(id).weight());
         }
         self.discard(id);
     }
 
     /// Tells the eviction policy of a use, or only of one that is to come.
     pub fn touch(&mut self, id: ObjectId, hit: bool) {
-        if self.object(id).pin != Pin::Hard {
+        if self.object(id).is_evictable() {
             self.policy.touch(id, self.object(id).weight(), hit);
         }
     }
@@ -330,24 +378,15 @@ impl Catalog {
     pub fn want(&mut self, key: &str) -> Option<ObjectId> {
         let found = self.find(key);
         if found.is_none() {
-            self.policy.miss(self.hash(key));
+            self.policy.miss(hash(key));
         }
         found
-    }
-
-    /// Adds what it takes for no holder to have an earlier value of the key.
-    pub fn await_drops(&self, hash: u64, needs: &mut Needs) {
-        for (id, holder) in &self.holders {
-            if let Some(applied) = holder.dying.get(&hash) {
-                needs.add(id, *applied);
-            }
-        }
     }
 
     /// Has the holders revoke the windows through which a reservation might still be written.
     pub fn fence(&mut self, reservations: impl IntoIterator<Item = ObjectId>) {
         let pieces = reservations.into_iter().flat_map(|id| self.pieces_of(id));
-        let mounts: std::collections::BTreeSet<_> = pieces.map(|(_, piece)| piece.mount as usize).collect();
+        let mounts: BTreeSet<_> = pieces.map(|(_, piece)| piece.mount as usize).collect();
         for mount in mounts.into_iter().map(|mount| &self.mounts[mount]) {
             self.holders[mount.holder].fence(mount.state.id);
         }

@@ -3,14 +3,25 @@
 //! The new value is recorded at its holders before the old is dropped, so that a new master finds one or the other.
 //! Commits of one key take turns, so that it never finds the loser of a race recorded with the higher version.
 
+use super::catalog::{ObjectState, hash};
 use super::pool::Needs;
 use super::{Conn, Directory, ObjectId};
+use crate::Pin;
 use crate::wire::{Refusal, Written};
 
-/// How far one reservation has come. The flag says whether it is to replace.
+/// What a put does to an earlier value of its key.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    Keep,
+    /// It replaces the value, and takes its pin.
+    ReplaceValue,
+    ReplaceValueAndPin,
+}
+
+/// How far one reservation has come.
 #[derive(Clone, Copy)]
 pub enum Step {
-    Queued(ObjectId, bool),
+    Queued(ObjectId, Mode),
     Recording(ObjectId),
     Done(Result<(), Refusal>),
 }
@@ -29,7 +40,7 @@ impl Directory {
         let restless = ended.iter().flatten().filter(|(_, written)| *written == Written::Unknown);
         self.catalog.fence(restless.map(|((id, _), _)| *id));
         let steps = ended.into_iter().map(|ended| match ended {
-            Some(((id, replace), Written::Wholly)) => Step::Queued(id, replace),
+            Some(((id, mode), Written::Wholly)) => Step::Queued(id, mode),
             Some(((id, _), _)) => self.give_up(id, Refusal::Again),
             None => Step::Done(Err(Refusal::Again)),
         });
@@ -46,18 +57,22 @@ impl Directory {
             }
         }
         for step in steps {
-            let Step::Queued(id, replace) = *step else { continue };
+            let Step::Queued(id, mode) = *step else { continue };
             let key = &self.catalog.object(id).key;
-            let hash = self.catalog.hash(key);
+            let hash = hash(key);
             *step = if !is_wanted {
                 self.give_up(id, Refusal::Again)
-            } else if self.committing.contains(&hash) {
+            } else if self.committing.contains_key(&hash) {
                 continue;
-            } else if !replace && self.catalog.find(key).is_some() {
+            } else if mode == Mode::Keep && self.catalog.find(key).is_some() {
                 self.give_up(id, Refusal::Exists)
             } else {
-                self.committing.insert(hash);
-                self.catalog.objects[id as usize].version = self.next_version();
+                if mode == Mode::ReplaceValue {
+                    self.catalog.objects[id as usize].pin = self.pin_of(key);
+                }
+                let version = self.next_version();
+                self.committing.insert(hash, version);
+                self.catalog.objects[id as usize].version = version;
                 self.catalog.record(id, needs);
                 Step::Recording(id)
             };
@@ -66,23 +81,39 @@ impl Directory {
         moved
     }
 
+    /// The pin of the key's value, which may lie on an absent holder.
+    fn pin_of(&self, key: &str) -> Pin {
+        match self.catalog.find(key) {
+            Some(id) => self.catalog.object(id).pin,
+            None => self.absentees.pin_of(hash(key)),
+        }
+    }
+
     fn install(&mut self, id: ObjectId, needs: &mut Needs) -> Step {
-        let hash = self.catalog.hash(&self.catalog.object(id).key);
+        let object = self.catalog.object(id);
+        let (hash, version) = (hash(&object.key), object.version);
         self.committing.remove(&hash);
-        let step = if self.catalog.count_replicas(id) == 0 {
-            self.give_up(id, Refusal::Again)
-        } else {
-            if let Some(old) = self.catalog.find(&self.catalog.object(id).key) {
-                self.catalog.displace(old);
-            }
-            self.catalog.enter(id);
-            let replicas = self.catalog.prune(id);
-            self.copying.look_again |= self.catalog.object(id).short && replicas < self.catalog.holders.len();
-            self.counters.puts += 1;
-            Step::Done(Ok(()))
-        };
-        self.catalog.await_drops(hash, needs);
-        step
+        let old = self.catalog.find(&object.key);
+        // Otherwise the record of changes, or the next master, would take the new value for an outdated one.
+        let is_overtaken =
+            version < self.oldest_to_install || old.is_some_and(|old| self.catalog.object(old).version > version);
+        if is_overtaken || self.catalog.count_replicas(id) == 0 {
+            return self.give_up(id, Refusal::Again);
+        }
+        let mut lease = None;
+        if let Some(old) = old {
+            lease = self.catalog.object(old).is_evictable().then(|| self.catalog.policy.lease_end(old));
+            self.catalog.displace(old);
+        }
+        self.catalog.set_state(id, ObjectState::Indexed);
+        if let Some(end) = lease.filter(|_| self.catalog.object(id).is_evictable()) {
+            self.catalog.policy.lease(id, end);
+        }
+        let replicas = self.catalog.prune(id);
+        self.copying.look_again |= self.catalog.object(id).short && replicas < self.catalog.holders.len();
+        self.counters.puts += 1;
+        self.end_values(hash, version, needs);
+        Step::Done(Ok(()))
     }
 
     fn give_up(&mut self, id: ObjectId, refusal: Refusal) -> Step {

@@ -1,22 +1,22 @@
-//! Rebuilding lost replicas and draining mounts. In both, the holder that gets the bytes fetches them.
+//! Copying pieces, to rebuild a lost replica or to move one. The holder that gets the bytes fetches them.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::catalog::Object;
+use super::eviction::Rank;
 use super::placement::{Choices, Wish};
-use super::pool::{Hold, Needs};
+use super::pool::Needs;
 use super::{Directory, HolderId, MountId, ObjectId, PieceId, Set};
 use crate::wire::{Command, Fetch, Placement, Refusal};
-use crate::{Pin, Unmounted, Version};
+use crate::{Pin, Version};
 
 const MOST_TASKS: usize = 1024;
 const MOST_BYTES: u64 = 256 << 20;
 /// How many objects the search for missing replicas looks at between two ticks.
 const ALLOWANCE: usize = 1 << 16;
 /// The pause before what has failed is tried again.
-const PAUSE: Duration = Duration::from_millis(200);
-const MOST_IDLE_ROUNDS: u32 = 40;
+pub const PAUSE: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
 pub struct Copying {
@@ -24,7 +24,7 @@ pub struct Copying {
     last_task: u64,
     bytes: u64,
     /// The versions that have a task.
-    busy: Set<Version>,
+    pub busy: Set<Version>,
     /// Moves whose old pieces go once the new are recorded.
     recording: Vec<(Task, Needs)>,
     /// Something has happened that may let a missing replica be rebuilt.
@@ -56,7 +56,9 @@ impl Copying {
     }
 
     pub fn excuse(&mut self, holder: HolderId) {
-        self.recording.iter_mut().for_each(|(_, needs)| needs.excuse(holder));
+        for (_, needs) in &mut self.recording {
+            needs.excuse(holder);
+        }
     }
 
     pub fn forget_mount(&mut self, mount: MountId) {
@@ -64,21 +66,16 @@ impl Copying {
         tasks.filter(|task| task.drains == Some(mount)).for_each(|task| task.drains = None);
     }
 
-    fn has_room(&self) -> bool {
+    pub fn has_room(&self) -> bool {
         self.tasks.len() < MOST_TASKS && self.bytes < MOST_BYTES
     }
 }
 
 impl Directory {
     pub(super) fn advance_copying(&mut self) {
-        let recorded = self.copying.recording.extract_if(.., |(_, needs)| needs.are_met(&self.catalog.holders));
+        let recorded = self.copying.recording.extract_if(.., |(_, needs)| needs.are_applied(&self.catalog.holders));
         recorded.collect::<Vec<_>>().into_iter().for_each(|(task, _)| self.finish_move(&task));
-        if self.copying.may_be_draining {
-            let draining = self.catalog.mounts.iter().filter(|(_, mount)| mount.state.draining && !mount.drain.done);
-            let draining: Vec<_> = draining.map(|(id, _)| id).collect();
-            self.copying.may_be_draining = !draining.is_empty();
-            draining.into_iter().for_each(|mount| self.advance_drain(mount));
-        }
+        self.advance_drains();
         self.rebuild_replicas();
     }
 
@@ -99,84 +96,26 @@ impl Directory {
                 continue;
             }
             let (id, size) = (at as ObjectId, object.size);
-            let is_free = |replica: &u8| self.catalog.pieces_of(id).all(|(_, piece)| piece.replica != *replica);
-            let Some(replica) = (0..=u8::MAX).find(is_free) else { continue };
+            let Some(replica) = self.catalog.unused_replica(id) else { continue };
             let choices = choices.get_or_insert_with(|| self.choices(&Placement::default()));
-            let refusal = self.start_task(choices, id, replica, &[(0, size)], true).err();
+            let refusal = self.start_task(choices, id, replica, &[(0, size)], None).err();
             self.copying.look_again |= refusal == Some(Refusal::Again);
         }
     }
 
-    fn advance_drain(&mut self, on: MountId) {
-        let mount = &self.catalog.mounts[on];
-        let drain = &mount.drain;
-        if drain.queue.is_empty() && drain.tasks == 0 && mount.bytes(Hold::Passing) == 0 {
-            let is_hopeless = drain.idle_rounds >= if drain.hopeful { MOST_IDLE_ROUNDS } else { 1 };
-            if mount.used() == 0 || is_hopeless {
-                return self.finish_drain(on);
-            } else if self.now >= drain.next_round {
-                let queue = self.objects_on(on).into_iter().map(|id| (id, self.catalog.object(id).version)).collect();
-                let drain = &mut self.catalog.mounts[on].drain;
-                (drain.queue, drain.hopeful, drain.next_round) = (queue, false, self.now + PAUSE);
-                drain.idle_rounds += 1;
-            }
-        }
-        let mut choices = None;
-        while self.copying.has_room()
-            && let Some((id, version)) = self.catalog.mounts[on].drain.queue.pop()
-        {
-            if self.copying.busy.contains(&version) {
-                self.catalog.mounts[on].drain.idle_rounds = 0;
-            } else if self.catalog.is_current(id, version) {
-                let choices = choices.get_or_insert_with(|| {
-                    let prefer = vec![self.catalog.holders[self.catalog.mounts[on].holder].name.clone()];
-                    self.choices(&Placement { prefer, ..Placement::default() })
-                });
-                let refusal = self.start_move(choices, id, on).err();
-                self.catalog.mounts[on].drain.hopeful |= refusal == Some(Refusal::Again);
-            }
-        }
-    }
-
-    /// Pinned objects last, since the queue is taken from its end.
-    fn objects_on(&self, on: MountId) -> Vec<ObjectId> {
-        let pieces = self.catalog.holders[self.catalog.mounts[on].holder].pieces().map(|id| self.catalog.piece(id));
-        let mut objects: Vec<_> = pieces.filter(|piece| piece.mount as usize == on).map(|piece| piece.object).collect();
-        objects.sort_unstable_by_key(|id| (self.catalog.object(*id).pin as u8, *id));
-        objects.dedup();
-        objects
-    }
-
-    fn start_move(&mut self, choices: &Choices, id: ObjectId, on: MountId) -> Result<(), Refusal> {
+    /// Starts to move one replica's pieces off a mount.
+    pub(super) fn start_move(&mut self, choices: &Choices, id: ObjectId, on: MountId) -> Result<(), Refusal> {
         let there = || self.catalog.pieces_of(id).filter(|(_, piece)| piece.mount as usize == on);
         let Some(replica) = there().next().map(|(_, piece)| piece.replica) else { return Ok(()) };
         let pieces = there().filter(|(_, piece)| piece.replica == replica);
         let (leaving, spans): (Vec<_>, Vec<_>) =
             pieces.map(|(id, piece)| ((id, piece.stamp), (piece.start, piece.len))).unzip();
-        let task = self.start_task(choices, id, replica, &spans, self.catalog.object(id).pin != Pin::None)?;
-        (task.drains, task.leaving) = (Some(on), leaving);
+        let evicts_below = self.catalog.object(id).is_evictable().then(|| self.catalog.policy.rank(id));
+        let task = self.start_task(choices, id, replica, &spans, evicts_below)?;
+        task.drains = Some(on);
+        task.leaving = leaving;
         self.catalog.mounts[on].drain.tasks += 1;
         Ok(())
-    }
-
-    fn finish_drain(&mut self, on: MountId) {
-        let mut outcome = Unmounted { moved: self.catalog.mounts[on].drain.moved, ..Unmounted::default() };
-        // What lies on a mount that has been given up is as good as gone, and was reported with it.
-        let survives = |id, without: &dyn Fn(usize) -> bool| {
-            let stays = |mount: usize| !self.catalog.mounts[mount].drain.done && !without(mount);
-            !self.catalog.whole_replicas(id, |_, piece| stays(piece.mount as usize)).is_empty()
-        };
-        for id in self.objects_on(on) {
-            if survives(id, &|_| false) && !survives(id, &|mount| mount == on) {
-                outcome.lost += 1;
-                if outcome.lost_keys.len() < Unmounted::MAX_KEYS {
-                    outcome.lost_keys.push(self.catalog.object(id).key.to_string());
-                }
-            }
-        }
-        let mount = &mut self.catalog.mounts[on];
-        mount.drain.done = true;
-        self.catalog.holders[mount.holder].issue(Command::Drained { mount: mount.state.id, outcome });
     }
 
     /// Reserves room for these spans of a replica, and has it filled.
@@ -186,14 +125,14 @@ impl Directory {
         source: ObjectId,
         replica: u8,
         spans: &[(u64, u64)],
-        may_evict: bool,
+        evicts_below: Option<Rank>,
     ) -> Result<&mut Task, Refusal> {
         let Object { version, replicas, .. } = *self.catalog.object(source);
         let apart_from = &self.catalog.holders_of(source, |piece| piece.replica != replica);
         let object = self.catalog.add_object(Object::new(String::new(), 0, 1, Pin::None));
         for &(start, len) in spans {
             let (replicated, spare, essential) = (replicas > 1, source, true);
-            let wish = Wish { object, replica, start, len, apart_from, replicated, may_evict, spare, essential };
+            let wish = Wish { object, replica, start, len, apart_from, replicated, evicts_below, spare, essential };
             self.place(choices, wish).inspect_err(|_| self.catalog.discard(object))?;
         }
         self.copying.last_task += 1;
@@ -261,8 +200,11 @@ impl Directory {
     fn end_task(&mut self, task: &Task, moved: u64) {
         self.copying.bytes -= task.bytes;
         self.copying.busy.remove(&task.version);
-        self.copying.look_again |=
-            self.catalog.is_current(task.source, task.version) && self.catalog.object(task.source).short;
+        if self.catalog.is_current(task.source, task.version) {
+            // A holder may have returned with the same replica meanwhile.
+            self.drop_surplus(task.source);
+            self.copying.look_again |= self.catalog.object(task.source).short;
+        }
         if let Some(drain) = task.drains.map(|mount| &mut self.catalog.mounts[mount].drain) {
             (drain.tasks, drain.moved) = (drain.tasks - 1, drain.moved + moved);
             drain.hopeful |= moved == 0;

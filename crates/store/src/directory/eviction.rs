@@ -4,7 +4,11 @@
 //! next to go is the head whose last use, plus a bonus for its hits, is earliest. So an object that has proved useful
 //! outlasts a scan, yet ages out in the end. A key that returns soon after its eviction gets its count back. The
 //! bonuses are learnt, since a fixed one fills the pool with dead objects where each is read only once.
+//!
+//! An object under a lease stays in its queue, so that a lease which ends in time changes nothing. If its turn comes
+//! earlier it is set aside, and goes first once the lease has ended.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::ghosts::{Ghost, Ghosts};
@@ -17,13 +21,29 @@ const GHOSTS_PER_OBJECT: usize = 4;
 /// The queue of soft pins, whose times are in milliseconds.
 const SOFT: usize = CLASSES;
 
+/// Leases are kept in these units, so that 32 bits last for years.
+const LEASE_UNIT: Duration = Duration::from_millis(100);
+
+/// What protects an object from eviction. The lower goes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Protection {
+    None,
+    Lease,
+    SoftPin,
+}
+
+/// An object's place in the order of eviction. The lower goes first.
+pub type Rank = (Protection, i64);
+
 #[derive(Clone, Copy, Default)]
 struct Node {
     older: ObjectId,
     newer: ObjectId,
     used_at: u64,
+    leased_until: u32,
     hits: u8,
     soft: bool,
+    is_set_aside: bool,
 }
 
 impl Node {
@@ -32,11 +52,13 @@ impl Node {
     }
 }
 
-/// Every call takes constant time.
+/// The order in which objects are evicted.
 pub struct Policy {
     nodes: Vec<Node>,
     oldest: [ObjectId; SOFT + 1],
     newest: [ObjectId; SOFT + 1],
+    /// The objects that are in no queue, by the end of their lease.
+    set_aside: BTreeSet<(u32, ObjectId)>,
     len: usize,
     /// It wraps.
     clock: u64,
@@ -53,6 +75,7 @@ impl Default for Policy {
             nodes: Vec::new(),
             oldest: [NONE; _],
             newest: [NONE; _],
+            set_aside: BTreeSet::new(),
             len: 0,
             clock: 0,
             ghosts: Ghosts::default(),
@@ -100,6 +123,27 @@ impl Policy {
         self.link(id, weight);
     }
 
+    /// Protects an object that has just been touched, until `end`.
+    pub fn lease(&mut self, id: ObjectId, end: Duration) {
+        let units = end.as_millis().div_ceil(LEASE_UNIT.as_millis());
+        self.nodes[id as usize].leased_until = u32::try_from(units).unwrap_or(u32::MAX);
+    }
+
+    pub fn lease_end(&self, id: ObjectId) -> Duration {
+        LEASE_UNIT * self.nodes[id as usize].leased_until
+    }
+
+    /// Takes a victim out of its queue if it is under a lease, and returns whether it did.
+    pub fn set_aside_if_leased(&mut self, id: ObjectId) -> bool {
+        if self.nodes[id as usize].is_set_aside || self.rank(id).0 != Protection::Lease {
+            return false;
+        }
+        self.unlink(id);
+        self.nodes[id as usize].is_set_aside = true;
+        self.set_aside.insert((self.nodes[id as usize].leased_until, id));
+        true
+    }
+
     /// A key was wanted in vain. Nobody may put it again, so this is the only sign that it went too soon.
     pub fn miss(&mut self, hash: u64) {
         if let Some(ghost) = self.ghosts.find(hash) {
@@ -137,19 +181,37 @@ impl Policy {
         }
     }
 
-    /// The lower goes first.
-    pub fn rank(&self, id: ObjectId) -> (bool, i64) {
+    pub fn rank(&self, id: ObjectId) -> Rank {
         let node = &self.nodes[id as usize];
-        let Some(bonus) = self.reuse.bonus.get(node.queue()) else { return (true, node.used_at as i64) };
-        let age = self.clock.wrapping_sub(node.used_at);
-        (false, ((bonus * self.capacity as f64) as i64).saturating_sub_unsigned(age))
+        let protection = if node.soft {
+            Protection::SoftPin
+        } else if self.lease_end(id) > self.now {
+            Protection::Lease
+        } else {
+            Protection::None
+        };
+        (protection, self.due(id))
     }
 
-    /// All objects, the next to go first.
+    fn due(&self, id: ObjectId) -> i64 {
+        let node = &self.nodes[id as usize];
+        let Some(bonus) = self.reuse.bonus.get(node.queue()) else { return node.used_at as i64 };
+        let age = self.clock.wrapping_sub(node.used_at);
+        ((bonus * self.capacity as f64) as i64).saturating_sub_unsigned(age)
+    }
+
+    /// All objects, the next to go first. Offer each to [`Policy::set_aside_if_leased`] before evicting it.
     pub fn victims(&self) -> impl Iterator<Item = ObjectId> {
+        let now = (self.now.as_millis() / LEASE_UNIT.as_millis()) as u32;
+        let lease_ended = self.set_aside.range(..=(now, NONE)).map(|(_, id)| *id);
+        let leased = self.set_aside.range((now + 1, 0)..).map(|(_, id)| *id);
+        lease_ended.chain(self.queued(0..SOFT)).chain(leased).chain(self.queued(SOFT..SOFT + 1))
+    }
+
+    fn queued(&self, queues: std::ops::Range<usize>) -> impl Iterator<Item = ObjectId> {
         let mut heads = self.oldest;
         std::iter::from_fn(move || {
-            let head = heads.iter_mut().filter(|id| **id != NONE).min_by_key(|id| self.rank(**id))?;
+            let head = heads[queues.clone()].iter_mut().filter(|id| **id != NONE).min_by_key(|id| self.due(**id))?;
             Some(std::mem::replace(head, self.nodes[*head as usize].newer))
         })
     }
@@ -171,6 +233,11 @@ impl Policy {
 
     fn unlink(&mut self, id: ObjectId) {
         let node = self.nodes[id as usize];
+        if node.is_set_aside {
+            self.set_aside.remove(&(node.leased_until, id));
+            self.nodes[id as usize].is_set_aside = false;
+            return;
+        }
         match node.older {
             NONE => self.oldest[node.queue()] = node.newer,
             older => self.nodes[older as usize].newer = node.newer,

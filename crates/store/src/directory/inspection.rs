@@ -1,10 +1,10 @@
 //! Reporting on the directory, and checking it.
 
 use super::catalog::{Object, Piece};
-use super::pool::{Hold, Standing};
+use super::pool::{Hold, Holder, Standing};
 use super::space::{Space, footprint};
 use super::{Directory, ObjectId};
-use crate::{HolderStatus, MountStatus, Status};
+use crate::{HolderStatus, MountStatus, Status, Version};
 
 /// What the allocator adds to each key, on average.
 const ALLOCATION: usize = 16;
@@ -20,7 +20,7 @@ impl Directory {
                 id: mount.state.id,
                 len: mount.state.len,
                 used: mount.used(),
-                draining: mount.state.draining,
+                draining: mount.is_draining(),
                 hits: mount.hits,
                 evictions: mount.evictions,
             });
@@ -33,9 +33,10 @@ impl Directory {
         let index_bytes = catalog.objects.len() * (size_of::<Object>() + ALLOCATION)
             + catalog.pieces.len() * (size_of::<Piece>() + size_of::<u32>())
             + mounts().map(|mount| mount.space.holes() * HOLE).sum::<usize>()
+            + (self.absentees.bytes() + self.record.changes.bytes())
             + (catalog.key_bytes + catalog.index.bytes() + catalog.policy.bytes());
         Status {
-            epoch: self.epoch,
+            epoch: self.term,
             recovering: self.recovering,
             objects: catalog.index.len() as u64,
             capacity: catalog.policy.capacity,
@@ -45,10 +46,33 @@ impl Directory {
             pieces: catalog.pieces.len() as u64,
             under_replicated: catalog.short as u64,
             connections: (self.clients.len() + self.holder_conns.len()) as u64,
+            absent_holders: self.absentees.len().saturating_sub(self.count_returning()) as u64,
             index_bytes: index_bytes as u64,
             holders,
             ..self.counters.clone()
         }
+    }
+
+    fn count_returning(&self) -> usize {
+        self.catalog.holders.iter().filter(|(_, holder)| self.absentees.contains(holder.id)).count()
+    }
+
+    /// Whether the member is in the pool, with all its objects.
+    pub fn serves(&self, member: Version) -> bool {
+        let mut holders = self.catalog.holders.iter();
+        holders.any(|(_, it)| it.id == member && it.is_present() && it.departure.is_none())
+    }
+
+    /// The part of the status that is counted rather than worked out.
+    pub fn counters(&self) -> &Status {
+        &self.counters
+    }
+
+    /// Whether the member is in the pool and has confirmed all that it was sent.
+    pub fn is_up_to_date(&self, member: Version) -> bool {
+        let mut holders = self.catalog.holders.iter();
+        let has_confirmed = |it: &Holder| it.id == member && it.takes_pieces() && it.log.is_empty();
+        !self.recovering && holders.any(|(_, holder)| has_confirmed(holder))
     }
 
     /// Counts a connection that never got as far as the directory.
@@ -77,13 +101,15 @@ impl Directory {
         for (id, object) in catalog.objects.iter().map(|(id, object)| (id as ObjectId, object)) {
             pieces += catalog.pieces_of(id).inspect(|(_, piece)| assert_eq!(piece.object, id)).count();
             (evictable, short) = (evictable + usize::from(object.is_evictable()), short + usize::from(object.short));
-            if object.indexed {
+            if object.is_indexed() {
                 indexed += 1;
                 assert_eq!(catalog.find(&object.key), Some(id), "an object is not under its key");
                 let replicas = catalog.count_replicas(id);
                 assert!(replicas > 0, "an object in the index has a gap");
                 assert!(
-                    self.recovering || object.short == (replicas < object.replicas.into()),
+                    self.recovering
+                        || self.count_returning() > 0
+                        || object.short == (replicas < object.replicas.into()),
                     "a lost replica is unnoticed"
                 );
             }

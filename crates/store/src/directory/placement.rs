@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 
+use super::eviction::{Protection, Rank};
 use super::pool::{Hold, Mount};
 use super::space::CRUMB;
 use super::{Directory, HolderId, MountId, NONE, ObjectId};
@@ -9,6 +10,10 @@ use crate::wire::{Placement, Refusal};
 
 /// How far down the order of eviction to look for an object that lies where room is needed.
 const SEARCH: usize = 256;
+
+/// How many of a holder's objects to compare for a victim, and how many more to try while all are protected.
+const SAMPLE: usize = 32;
+const LONGEST_SAMPLE: usize = 4096;
 
 /// The holders that a request may use, each with its rank by name and whether it is on another host.
 pub struct Choices(Vec<(HolderId, usize, bool)>);
@@ -25,7 +30,8 @@ pub struct Wish<'a> {
     pub apart_from: &'a [HolderId],
     /// Spreading it over holders would leave fewer for the other replicas.
     pub replicated: bool,
-    pub may_evict: bool,
+    /// It evicts only what ranks below this.
+    pub evicts_below: Option<Rank>,
     /// An object not to evict.
     pub spare: ObjectId,
     /// It is worth waiting for a silent holder.
@@ -56,28 +62,28 @@ impl Directory {
         let len = wish.len.max(1);
         loop {
             // Holders keep a little in hand in a full pool, or every large object would be spread over all of them.
-            let slack = if self.is_full && wish.may_evict { self.catalog.policy.capacity / 64 } else { 0 };
+            let slack = if self.is_full { self.catalog.policy.capacity / 64 } else { 0 };
             let slack = slack.min(len.saturating_mul(choices.0.len() as u64));
             let (mut best, mut free, mut evictable, mut one_could) = (None, 0, 0, false);
             for (id, named, remote) in self.eligible(choices, wish) {
                 let room = self.room(id);
                 (free, evictable) = (free + room.free, evictable + room.evictable);
-                one_could |= wish.may_evict && room.free + room.evictable >= len;
+                one_could |= room.free + room.evictable >= len;
                 if room.largest >= len || room.usable >= len.max(CRUMB) || room.free.saturating_sub(slack) >= len {
-                    let host = &self.catalog.holders[id].host;
-                    let crowded = wish.apart_from.iter().any(|other| self.catalog.holders[*other].host == *host);
+                    let crowded = wish.apart_from.iter().map(|other| self.closeness(id, *other)).max();
                     let rank = (named, crowded, remote, Reverse(room.free), id);
                     best = Some(best.map_or(rank, |best| rank.min(best)));
                 }
             }
             if let Some((.., holder)) = best {
                 return self.carve(&[holder], wish);
-            } else if free + if wish.may_evict { evictable } else { 0 } < len {
+            } else if free + evictable < len {
                 return Err(self.shortage(choices, wish));
             }
             let spreads = free >= len && (!one_could || (!wish.replicated && free - len >= slack));
             match if spreads { None } else { self.victim(choices, wish) } {
                 Some(victim) => self.evict(victim),
+                None if free < len && wish.evicts_below.is_some() => return Err(Refusal::Pinned { unpinned: free }),
                 None if free < len => return Err(Refusal::Again),
                 None => {
                     let holders: Vec<_> = self.eligible(choices, wish).map(|(id, ..)| id).collect();
@@ -85,6 +91,20 @@ impl Directory {
                 }
             }
         }
+    }
+
+    /// Whether two holders share a machine, and then an address. Pods on one machine differ in address, and pods on
+    /// different machines may not.
+    fn closeness(&self, one: HolderId, other: HolderId) -> (bool, bool) {
+        let (one, other) = (&self.catalog.holders[one], &self.catalog.holders[other]);
+        let share_machine = one.machine == other.machine;
+        (share_machine, share_machine && one.host == other.host)
+    }
+
+    /// The bytes that a pinned object could have, if it evicted everything in its way.
+    pub(super) fn room_for_pins(&self) -> u64 {
+        let serving = self.catalog.holders.iter().filter(|(_, holder)| holder.takes_pieces());
+        serving.map(|(id, _)| self.room(id)).map(|room| room.free + room.evictable).sum()
     }
 
     pub(super) fn evict(&mut self, id: ObjectId) {
@@ -103,7 +123,7 @@ impl Directory {
 
     fn open_mounts(&self, holder: HolderId) -> impl Iterator<Item = (MountId, &Mount)> {
         let mounts = self.catalog.holders[holder].mounts.iter().map(|id| (*id, &self.catalog.mounts[*id]));
-        mounts.filter(|(_, mount)| !mount.state.draining)
+        mounts.filter(|(_, mount)| !mount.is_draining())
     }
 
     fn room(&self, holder: HolderId) -> Room {
@@ -138,17 +158,29 @@ impl Directory {
     }
 
     fn victim(&mut self, choices: &Choices, wish: Wish) -> Option<ObjectId> {
-        let catalog = &self.catalog;
-        let helps = |mount: &Mount| {
-            !mount.state.draining && self.eligible(choices, wish).any(|(holder, ..)| holder == mount.holder)
-        };
-        let lies_there = |id: &ObjectId| catalog.pieces_of(*id).any(|(_, piece)| helps(catalog.mount_of(piece)));
-        let found = catalog.policy.victims().take(SEARCH).filter(|id| *id != wish.spare).find(lies_there);
-        found.or_else(|| {
+        let due = self.first_victim(|directory, id| {
+            let catalog = &directory.catalog;
+            let helps = |mount: &Mount| {
+                !mount.is_draining() && directory.eligible(choices, wish).any(|(holder, ..)| holder == mount.holder)
+            };
+            id != wish.spare && catalog.pieces_of(id).any(|(_, piece)| helps(catalog.mount_of(piece)))
+        });
+        let victim = due.or_else(|| {
             let holders = self.eligible(choices, wish).map(|(holder, ..)| (self.room(holder).evictable, holder));
             let (_, holder) = holders.max()?;
             self.sample_victim(holder, wish.spare)
-        })
+        })?;
+        wish.evicts_below.is_none_or(|limit| self.catalog.policy.rank(victim) < limit).then_some(victim)
+    }
+
+    /// The first in the order of eviction whose going would help.
+    pub(super) fn first_victim(&mut self, helps: impl Fn(&Self, ObjectId) -> bool) -> Option<ObjectId> {
+        loop {
+            let victim = self.catalog.policy.victims().take(SEARCH).find(|id| helps(self, *id))?;
+            if !self.catalog.policy.set_aside_if_leased(victim) {
+                return Some(victim);
+            }
+        }
     }
 
     /// The best victim among a holder's next few, for when all that is due lies elsewhere.
@@ -160,24 +192,36 @@ impl Directory {
             holder.slots[hand]
         });
         let pieces = slots.filter(|piece| *piece != NONE).map(|piece| catalog.piece(piece));
-        let objects = pieces.filter(|piece| !catalog.mount_of(piece).state.draining).map(|piece| piece.object);
+        let objects = pieces.filter(|piece| !catalog.mount_of(piece).is_draining()).map(|piece| piece.object);
         let evictable = objects.filter(|id| *id != spare && catalog.object(*id).is_evictable());
-        let victim = evictable.take(32).min_by_key(|id| catalog.policy.rank(*id));
+        let mut best: Option<(Rank, ObjectId)> = None;
+        for (looked_at, id) in evictable.take(LONGEST_SAMPLE).enumerate() {
+            let candidate = (catalog.policy.rank(id), id);
+            let (rank, _) = *best.insert(best.map_or(candidate, |best| best.min(candidate)));
+            if looked_at + 1 >= SAMPLE && rank.0 == Protection::None {
+                break;
+            }
+        }
         self.catalog.holders[id].hand = hand;
-        victim
+        best.map(|(_, id)| id)
     }
 
     fn shortage(&self, choices: &Choices, wish: Wish) -> Refusal {
         let counts = |id: &HolderId| {
             !wish.apart_from.contains(id) && (wish.essential || self.catalog.holders[*id].takes_pieces())
         };
-        let (mut capacity, mut stuck) = (0, 0);
+        let (mut capacity, mut stuck, mut silent) = (0, 0, 0);
         for (_, mount) in choices.0.iter().map(|choice| choice.0).filter(counts).flat_map(|id| self.open_mounts(id)) {
             capacity += mount.state.len;
-            stuck += mount.bytes(Hold::Pinned) + if wish.may_evict { 0 } else { mount.bytes(Hold::Evictable) };
+            stuck += mount.bytes(Hold::Pinned);
+            let holder = &self.catalog.holders[mount.holder];
+            if holder.overdue && holder.departure.is_none() {
+                silent += mount.state.len - mount.bytes(Hold::Pinned);
+            }
         }
         match wish.len.max(1) {
-            len if len <= capacity - stuck => Refusal::Again,
+            len if len <= capacity - stuck - silent => Refusal::Again,
+            len if len <= capacity - stuck => Refusal::Silent,
             _ if choices.0.len() < self.catalog.holders.len() => Refusal::Avoided,
             len if len <= capacity => Refusal::Pinned { unpinned: capacity - stuck },
             _ => Refusal::TooLarge { capacity },

@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::space::Space;
-use super::{Conn, HolderId, Map, MountId, NONE, ObjectId, PieceId};
-use crate::Version;
+use super::{Conn, HolderId, Map, MountId, NONE, ObjectId, PieceId, Set};
 use crate::limits::MAX_PIECES_PER_HOLDER;
-use crate::wire::{Command, MountState};
+use crate::wire::{Command, Keys, MountState};
+use crate::{Unmounted, Version};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Standing {
@@ -18,11 +18,42 @@ pub enum Standing {
     Serving,
 }
 
+/// The steps by which a holder that may have missed changes comes back into the pool.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Return {
+    /// Its objects have yet to be checked against the changes.
+    Checking,
+    /// It has dropped the outdated ones once it has applied this many commands.
+    Dropping(u64),
+    /// It counts as present once this revision of the state is saved.
+    Saving(u64),
+}
+
+/// A pass over a holder's slots, made a part at a time.
+#[derive(Default)]
+pub struct Pass {
+    pub next_slot: usize,
+    /// The objects in several pieces that it has met, so that each is looked at once.
+    pub seen: Set<(ObjectId, Version)>,
+}
+
+/// A holder's way out of the pool.
+#[derive(Clone, Copy)]
+pub struct Departure {
+    /// Whatever waits for the holder goes on waiting until this revision of the state is saved.
+    pub revision: u64,
+    /// Its pieces before this slot are out of the index.
+    pub next_slot: usize,
+    /// Its keys are being noted as its pieces go.
+    pub lists_keys: bool,
+}
+
 #[derive(Default)]
 pub struct Holder {
     pub id: Version,
     pub name: String,
     pub host: String,
+    pub machine: String,
     pub card: Vec<u8>,
     pub stamps: Vec<u8>,
     pub mounts: Vec<MountId>,
@@ -30,14 +61,28 @@ pub struct Holder {
     pub standing: Standing,
     /// It may hold objects from before this master, and has not finished reporting them.
     pub awaited: bool,
-    /// It is gone once this revision of the members is saved.
-    pub expelling: Option<u64>,
+    /// Names its stream of commands.
+    pub session: Version,
+    /// When it joined, it had missed no change up to here. `None` until it has joined.
+    pub current_until: Option<Version>,
+    pub returning: Option<Return>,
+    /// Set until its reported objects have been checked.
+    pub check: Option<Pass>,
+    /// Slots that were freed while it reported, each with its key's hash. It is told once it has finished.
+    pub unwanted: Vec<(u32, u64)>,
+    /// Its numbers for the mounts that it has yet to be told are in the pool.
+    pub unaccepted: Vec<u64>,
+    pub departure: Option<Departure>,
     pub conn: Option<Conn>,
     /// Its last connection was closed, rather than falling silent.
     pub hung_up: bool,
     pub silence: Duration,
+    /// The part of its silence for which the master itself cannot be the cause.
+    pub blame: Duration,
     /// It has been silent for long enough that nothing new should depend on it.
     pub late: bool,
+    /// It has been silent for the holder timeout.
+    pub overdue: bool,
 
     /// The piece in each slot.
     pub slots: Vec<PieceId>,
@@ -54,6 +99,15 @@ pub struct Holder {
     pub barrier: u64,
     /// For each key with a drop in the log, by hash, how many commands it takes to be rid of it.
     pub dying: Map<u64, u64>,
+    /// The changes that it would miss if it went now: the commands that each takes, its keys, and the version before
+    /// which it ends their values.
+    pub unapplied: Vec<(u64, Keys, Version)>,
+
+    /// The revision of the member list that it was last sent.
+    pub members_sent: u64,
+    /// How far it has been sent the record of changes, and how far it has confirmed it.
+    pub record_sent: u64,
+    pub record_kept: u64,
 }
 
 impl Holder {
@@ -61,8 +115,13 @@ impl Holder {
         self.conn.is_some() && !self.late
     }
 
+    /// It has reported, and the saved state says that it has missed nothing.
+    pub fn is_present(&self) -> bool {
+        self.standing == Standing::Serving && self.returning.is_none()
+    }
+
     pub fn takes_pieces(&self) -> bool {
-        self.standing == Standing::Serving && self.is_responsive()
+        self.is_present() && self.is_responsive()
     }
 
     pub fn has_slots(&self) -> bool {
@@ -136,6 +195,10 @@ impl Mount {
         self.held[hold as usize]
     }
 
+    pub fn is_draining(&self) -> bool {
+        self.state.drain.is_some()
+    }
+
     pub fn used(&self) -> u64 {
         self.held.iter().sum()
     }
@@ -152,26 +215,40 @@ pub struct Drain {
     /// Something failed in this round that may work in the next.
     pub hopeful: bool,
     pub next_round: Duration,
-    pub done: bool,
+    /// The pinned objects that were refused for lack of room.
+    pub too_large: Set<Version>,
+    /// Set once it is over.
+    pub outcome: Option<Unmounted>,
 }
 
-/// How many commands each of some holders must have applied.
+/// What must have happened before an answer is given.
 #[derive(Default)]
-pub struct Needs(pub Vec<(HolderId, u64)>);
+pub struct Needs {
+    /// How many commands each of some holders must have applied.
+    pub applied: Vec<(HolderId, u64)>,
+    /// The revision of the state that must be saved.
+    pub revision: u64,
+    /// One that is waited for only while saving works.
+    pub first_change_revision: u64,
+    /// How far some holder must have the record of changes.
+    pub position: u64,
+}
 
 impl Needs {
     pub fn add(&mut self, holder: HolderId, applied: u64) {
-        match self.0.iter_mut().find(|(known, _)| *known == holder) {
+        match self.applied.iter_mut().find(|(known, _)| *known == holder) {
             Some((_, needed)) => *needed = applied.max(*needed),
-            None => self.0.push((holder, applied)),
+            None => self.applied.push((holder, applied)),
         }
     }
 
-    pub fn are_met(&self, holders: &slab::Slab<Holder>) -> bool {
-        self.0.iter().all(|(holder, applied)| holders[*holder].applied >= *applied)
+    pub fn are_applied(&self, holders: &slab::Slab<Holder>) -> bool {
+        self.applied.iter().all(|(holder, applied)| holders[*holder].applied >= *applied)
     }
 
-    pub fn excuse(&mut self, holder: HolderId) {
-        self.0.retain(|(known, _)| *known != holder);
+    /// Stops waiting for a holder, and returns how many commands it had to apply.
+    pub fn excuse(&mut self, holder: HolderId) -> Option<u64> {
+        let index = self.applied.iter().position(|(known, _)| *known == holder)?;
+        Some(self.applied.remove(index).1)
     }
 }

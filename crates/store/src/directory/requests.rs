@@ -1,18 +1,13 @@
 //! Clients' requests, and the answers that wait for holders.
 
-use regex_lite::Regex;
-
-use super::catalog::Object;
-use super::commit::Step;
+use super::catalog::{Object, hash};
+use super::commit::{Mode, Step};
 use super::placement::{Choices, Wish};
 use super::pool::Needs;
 use super::{Conn, Directory, NONE, ObjectId};
-use crate::Listed;
+use crate::Pin;
 use crate::limits::{MAX_KEY_BYTES, MAX_REPLICAS};
-use crate::wire::{Cursor, Located, Placement, Refusal, Request, Reserved, Response};
-
-/// How many objects a scan looks at before other requests get a turn.
-const PAGE: usize = 4096;
+use crate::wire::{Located, Placement, Refusal, Request, Reserved, Response};
 
 /// Once an answer has this many pieces, its other keys must be asked for again.
 const MOST_PIECES: usize = 1 << 18;
@@ -35,7 +30,7 @@ impl Directory {
     pub(super) fn begin(&mut self, conn: Conn, request: Request) {
         let mut needs = Needs::default();
         match self.start(conn, request, &mut needs) {
-            Work::Ready(response) if needs.0.is_empty() => self.answer(conn, response),
+            Work::Ready(response) if self.are_met(&needs) => self.answer(conn, response),
             work => self.pending.push_back(Pending { conn, needs, work }),
         }
     }
@@ -47,7 +42,13 @@ impl Directory {
             for _ in 0..self.pending.len() {
                 let Some(Pending { conn, mut needs, mut work }) = self.pending.pop_front() else { break };
                 let is_wanted = self.clients.contains_key(&conn);
-                if needs.are_met(&self.catalog.holders) {
+                if let (Work::Ready(_), Some(why)) = (&work, &self.save_failure)
+                    && needs.revision > self.saved
+                {
+                    self.answer(conn, Response::Unsaved(why.clone()));
+                    continue;
+                }
+                if self.are_met(&needs) {
                     work = match work {
                         Work::Parked(_) | Work::Reserving(_) if !is_wanted => continue,
                         Work::Parked(request) if !self.recovering => {
@@ -59,6 +60,7 @@ impl Directory {
                             self.answer(conn, self.describe_reservations(reserved));
                             continue;
                         }
+                        Work::Committing(steps) if self.recovering => Work::Committing(steps),
                         Work::Committing(mut steps) => {
                             again |= self.advance_commit(&mut steps, is_wanted, &mut needs);
                             match steps.iter().map(Step::outcome).collect() {
@@ -78,6 +80,13 @@ impl Directory {
                 self.pending.push_back(Pending { conn, needs, work });
             }
         }
+    }
+
+    fn are_met(&self, needs: &Needs) -> bool {
+        needs.are_applied(&self.catalog.holders)
+            && needs.revision <= self.saved
+            && (needs.first_change_revision <= self.saved || self.save_failure.is_some())
+            && needs.position <= self.record.confirmed
     }
 
     /// Answers the parked requests that the latest report has made all hits.
@@ -103,18 +112,16 @@ impl Directory {
             },
             Request::Commit(tickets) => return Work::Committing(self.begin_commit(conn, &tickets)),
             Request::Remove(keys) => Response::Done(keys.iter().map(|key| self.remove(key, needs)).collect()),
-            Request::Scan { pattern, from, remove } => match Regex::new(&pattern) {
-                Ok(pattern) => self.scan(&pattern, from, remove, needs),
-                Err(error) => Response::Invalid(format!("{pattern:?} is not a regular expression: {error}")),
-            },
-            Request::Status => Response::Status(serde_json::json!(self.status()).to_string()),
+            Request::Scan { pattern, from, remove } => self.scan(&pattern, from, remove, needs),
+            Request::Status => Response::Status(Box::new(self.status())),
+            Request::Drain { holder, begin } => self.drain_holder(&holder, begin, needs),
         })
     }
 
     fn can_serve_early(&self, request: &Request) -> bool {
         match request {
             Request::Sizes { keys, .. } | Request::Locate { keys, .. } => {
-                keys.iter().all(|key| self.catalog.find(key).is_some())
+                self.trusts_index && keys.iter().all(|key| self.catalog.find(key).is_some())
             }
             request => matches!(request, Request::Status),
         }
@@ -124,6 +131,11 @@ impl Directory {
         let found = self.find_all(keys, refresh);
         if refresh {
             self.touch_all(&found, false);
+            for id in found.iter().flatten().filter(|_| !self.config.lease.is_zero()) {
+                if self.catalog.object(*id).is_evictable() {
+                    self.catalog.policy.lease(*id, self.now.saturating_add(self.config.lease));
+                }
+            }
         }
         found.into_iter().map(|id| Some(self.catalog.object(id?).size)).collect()
     }
@@ -183,10 +195,15 @@ impl Directory {
             let holder = self.catalog.mount_of(piece).holder;
             needs.add(holder, self.catalog.holders[holder].barrier);
         }
+        let mode = match placement {
+            Placement { replace: false, .. } => Mode::Keep,
+            Placement { pin: Pin::None, unpin: false, .. } => Mode::ReplaceValue,
+            _ => Mode::ReplaceValueAndPin,
+        };
         let session = self.clients.entry(conn).or_default();
         let mut issue_ticket = |id| {
             session.last_ticket += 1;
-            session.reservations.insert(session.last_ticket, (id, placement.replace));
+            session.reservations.insert(session.last_ticket, (id, mode));
             (session.last_ticket, id)
         };
         reserved.into_iter().map(|id| id.map(&mut issue_ticket)).collect()
@@ -198,9 +215,18 @@ impl Directory {
         let mut place_all = || {
             for replica in 0..replicas {
                 let apart_from = &self.catalog.holders_of(id, |_| true);
-                let (replicated, essential) = (replicas > 1, replica == 0);
-                let (object, start, may_evict, spare) = (id, 0, true, NONE);
-                let wish = Wish { object, replica, start, len, apart_from, replicated, may_evict, spare, essential };
+                let essential = replica == 0;
+                let wish = Wish {
+                    object: id,
+                    replica,
+                    start: 0,
+                    len,
+                    apart_from,
+                    replicated: replicas > 1,
+                    evicts_below: None,
+                    spare: NONE,
+                    essential,
+                };
                 match self.place(choices, wish) {
                     Ok(()) => {}
                     Err(refusal) if essential || refusal == Refusal::Again => return Err(refusal),
@@ -208,7 +234,7 @@ impl Directory {
                 }
             }
             while self.catalog.objects.len() > self.config.max_objects {
-                let victim = self.catalog.policy.victims().next();
+                let victim = self.first_victim(|_, _| true);
                 let others_pass = self.catalog.objects.len() > self.catalog.index.len() + 1;
                 self.evict(victim.ok_or(if others_pass { Refusal::Again } else { Refusal::Pinned { unpinned: 0 } })?);
             }
@@ -228,32 +254,9 @@ impl Directory {
             self.catalog.discard(id);
             self.is_full = false;
         }
-        // Also after a miss: a value that was evicted a moment ago could otherwise return with the next master.
-        self.catalog.await_drops(self.catalog.hash(key), needs);
+        // Also after a miss: an absent holder may have a value, or one that was evicted a moment ago could return.
+        self.end_all_values(hash(key), needs);
         found.map(|_| ()).ok_or(Refusal::Missing)
-    }
-
-    fn scan(&mut self, pattern: &Regex, from: Option<Cursor>, remove: bool, needs: &mut Needs) -> Response {
-        let first = from.filter(|cursor| cursor.epoch == self.epoch).map_or(0, |cursor| cursor.next as usize);
-        let end = self.catalog.objects.capacity().min(first + PAGE);
-        let (mut listed, mut removed) = (Vec::new(), 0);
-        for id in first..end {
-            let Some(object) = self.catalog.objects.get(id).filter(|object| object.indexed) else { continue };
-            if !pattern.as_str().is_empty() && !pattern.is_match(&object.key) {
-                continue;
-            } else if remove {
-                self.catalog.discard(id as ObjectId);
-                (removed, self.is_full) = (removed + 1, false);
-            } else {
-                let replicas = self.catalog.count_replicas(id as ObjectId);
-                listed.push(Listed { key: object.key.to_string(), size: object.size, replicas, pin: object.pin });
-            }
-        }
-        if remove {
-            self.catalog.holders.iter().for_each(|(id, holder)| needs.add(id, holder.barrier));
-        }
-        let next = (end < self.catalog.objects.capacity()).then_some(Cursor { epoch: self.epoch, next: end as u32 });
-        Response::Page { listed, removed, next }
     }
 }
 

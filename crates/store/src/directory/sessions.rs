@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::commit::Mode;
 use super::{Conn, Directory, Map, ObjectId, Set};
 use crate::wire::{FromMaster, Piece, Response, Site, ToMaster};
 
@@ -11,8 +12,8 @@ pub struct Session {
     /// It has asked and not been answered.
     asking: bool,
     silence: Duration,
-    /// Each reservation by its ticket, and whether it is to replace.
-    pub reservations: Map<u64, (ObjectId, bool)>,
+    /// Each reservation by its ticket.
+    pub reservations: Map<u64, (ObjectId, Mode)>,
     pub last_ticket: u64,
     /// The sites that it has been told of, and as of which layout.
     told: Set<u32>,
@@ -23,6 +24,10 @@ impl Directory {
     pub(super) fn open(&mut self, conn: Conn, channel: u64) {
         if let Some(&earlier) = self.channels.get(&channel) {
             self.close(earlier);
+        }
+        if self.holder_conns.is_empty() && !self.config.is_elected {
+            // The holders may be with another master, whose values this client's changes must come after.
+            self.raise_epoch(0);
         }
         self.channels.insert(channel, conn);
         self.clients.insert(conn, Session { channel, ..Session::default() });

@@ -1,7 +1,9 @@
 //! The thread that copies pieces here from other holders.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
+use std::time::{Duration, Instant};
 
 use polyrail::Region;
 
@@ -9,28 +11,59 @@ use super::Holder;
 use crate::client::{Buffers, Data, Read, Target};
 use crate::wire::Fetch;
 
-pub fn run(holder: &Holder, queue: &Receiver<(Fetch, Arc<Region>)>) {
+/// Fetches are made and reported in groups that take about this long. A holder that stops in the middle of a drain
+/// loses the group that is under way, and none before it.
+const GROUP_TIME: Duration = Duration::from_millis(50);
+const SMALLEST_GROUP: u64 = 256 << 10;
+const LARGEST_GROUP: u64 = 256 << 20;
+
+pub fn run(holder: &Holder, arrivals: &Receiver<(Fetch, Arc<Region>)>) {
     let mut data = Data::default();
-    while let Ok(first) = queue.recv() {
-        let fetches: Vec<_> = std::iter::once(first).chain(queue.try_iter()).collect();
-        let mut whole = vec![false; fetches.len()];
-        // Two fetches may have been sent under different layouts, in which one number means different sites.
-        let mut from = 0;
-        while from < fetches.len() {
-            data.sites.reset();
-            let agree = |(fetch, _): &&(Fetch, _)| data.sites.learn_if_consistent(&holder.context.engine, &fetch.sites);
-            let count = fetches[from..].iter().take_while(agree).count().max(1);
-            for index in fetch(holder, &mut data, &fetches[from..from + count]) {
-                whole[from + index] = true;
-            }
-            from += count;
+    let mut queue = VecDeque::new();
+    let mut group_bytes = SMALLEST_GROUP;
+    loop {
+        if queue.is_empty() {
+            let Ok(first) = arrivals.recv() else { return };
+            queue.push_back(first);
         }
-        let tasks: Vec<_> = fetches.into_iter().map(|(fetch, _)| fetch.task).collect();
-        holder.change(|state| tasks.into_iter().zip(whole).for_each(|(task, whole)| state.ledger.fetched(task, whole)));
+        queue.extend(arrivals.try_iter());
+
+        // Two fetches may have been sent under different layouts, in which one number means different sites.
+        data.sites.reset();
+        let mut group = Vec::new();
+        let mut bytes = 0;
+        while let Some(next) = queue.pop_front_if(|(fetch, _)| {
+            bytes < group_bytes && (data.sites.learn_if_consistent(&holder.context.engine, &fetch.sites) || bytes == 0)
+        }) {
+            bytes += next.0.len.max(1);
+            group.push(next);
+        }
+
+        let began = Instant::now();
+        let whole = fetch(holder, &mut data, &group);
+        if began.elapsed() > 2 * GROUP_TIME {
+            group_bytes = SMALLEST_GROUP.max(group_bytes / 2);
+        } else if began.elapsed() < GROUP_TIME && bytes >= group_bytes {
+            group_bytes = LARGEST_GROUP.min(group_bytes * 2);
+        }
+        // A source that has stalled would otherwise hold up the queue once for each group that it is in.
+        let stalled = data.sites.avoided();
+        data.sites.forgive();
+        let is_hopeless = |fetch: &Fetch| fetch.sites.iter().all(|site| stalled.contains(&site.holder));
+        let (hopeless, rest): (VecDeque<_>, _) = match whole.len() == group.len() {
+            true => (VecDeque::new(), queue),
+            false => queue.into_iter().partition(|(fetch, _)| is_hopeless(fetch)),
+        };
+        queue = rest;
+        holder.change(|state| {
+            for (index, (fetch, _)) in group.iter().chain(&hopeless).enumerate() {
+                state.ledger.fetched(fetch.task, whole.binary_search(&index).is_ok());
+            }
+        });
     }
 }
 
-/// Returns the indices of those that arrived whole.
+/// Returns the indices of those that arrived whole, in order.
 fn fetch(holder: &Holder, data: &mut Data, fetches: &[(Fetch, Arc<Region>)]) -> Vec<usize> {
     let (mut buffers, mut reads, mut indices) = (Buffers::new(&holder.context.engine), Vec::new(), Vec::new());
     for (index, (fetch, region)) in fetches.iter().enumerate() {
@@ -42,6 +75,5 @@ fn fetch(holder: &Holder, data: &mut Data, fetches: &[(Fetch, Arc<Region>)]) -> 
         }
     }
     let outcomes = data.read(&holder.context, &mut buffers, &reads, 0);
-    data.sites.forgive();
     indices.into_iter().zip(outcomes).filter(|(_, outcome)| outcome.is_ok()).map(|(index, _)| index).collect()
 }

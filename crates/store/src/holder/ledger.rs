@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use crate::Unmounted;
+use super::missed::Missed;
 use crate::limits::MAX_PIECES_PER_HOLDER;
-use crate::wire::{Command, Fetch, FromMaster, Join, Membership, MountState, Record, ToMaster};
+use crate::wire::{Change, Command, DrainRequest, Fetch, FromMaster, Join, Membership, MountState, Record, ToMaster};
+use crate::{Unmounted, Version};
 
 const RECORDS_PER_PAGE: usize = 2048;
 
@@ -27,8 +28,23 @@ pub enum Event {
     Drained(u64, Unmounted),
     /// A live holder has our name.
     NameTaken,
-    /// The objects have been dropped, because the cluster went on without them.
-    Expelled,
+    /// The master will not have us for now, for this reason. The objects stay.
+    Refused(String),
+}
+
+/// How a holder introduces itself.
+#[derive(Clone, Debug, Default)]
+pub struct Identity {
+    /// Its name in the pool.
+    pub name: String,
+    /// Its engine's IP address.
+    pub host: String,
+    /// Equal for holders that fail together.
+    pub machine: String,
+    /// The card of its engine.
+    pub card: Vec<u8>,
+    /// The descriptor of its table of stamps.
+    pub stamps: Vec<u8>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -46,17 +62,24 @@ enum Stage {
 
 /// What one holder holds.
 pub struct Ledger {
-    identity: Join,
+    identity: Identity,
+    membership: Option<Membership>,
+    /// The highest version that it has seen.
+    latest: Version,
+    missed: Missed,
     mounts: BTreeMap<u64, MountState>,
     /// By slot.
     records: Vec<Option<Record>>,
     /// The bytes of the pieces on each mount.
     held: BTreeMap<u64, u64>,
     last_stamp: u32,
-    /// How many commands of the present epoch have been carried out.
+    /// How many commands of the present session have been carried out.
     applied: u64,
 
     stage: Stage,
+    /// What the report has yet to bring of `missed`.
+    unreported: Vec<Change>,
+    owes_card: bool,
     owes_mounts: bool,
     owes_count: bool,
     /// The master's task for each of ours. They have numbers of their own, since each master counts from one.
@@ -68,15 +91,20 @@ pub struct Ledger {
 
 impl Ledger {
     /// A holder with no mounts, which belongs to no cluster.
-    pub fn new(name: String, host: String, card: Vec<u8>, stamps: Vec<u8>) -> Self {
+    pub fn new(identity: Identity) -> Self {
         Self {
-            identity: Join { name, host, card, stamps, membership: None },
+            identity,
+            membership: None,
+            latest: Version::default(),
+            missed: Missed::default(),
             mounts: BTreeMap::new(),
             records: Vec::new(),
             held: BTreeMap::new(),
             last_stamp: 0,
             applied: 0,
             stage: Stage::Apart,
+            unreported: Vec::new(),
+            owes_card: false,
             owes_mounts: false,
             owes_count: false,
             fetching: BTreeMap::new(),
@@ -101,11 +129,13 @@ impl Ledger {
 
     /// Whether a master has any use for this holder, or waits for it.
     pub fn is_needed(&self) -> bool {
-        !self.mounts.is_empty() || self.identity.membership.is_some()
+        !self.mounts.is_empty() || self.membership.is_some()
     }
 
-    /// Sets the card that the next master gets.
-    pub fn set_card(&mut self, card: Vec<u8>) {
+    /// Says where the holder can be reached now.
+    pub fn set_card(&mut self, host: String, card: Vec<u8>) {
+        self.owes_card |= host != self.identity.host || card != self.identity.card;
+        self.identity.host = host;
         self.identity.card = card;
     }
 
@@ -114,10 +144,8 @@ impl Ledger {
         match (self.stage, message) {
             (Stage::Leaving, _) | (_, FromMaster::Wait) => true,
             (Stage::Asked, FromMaster::Welcome { membership, report }) => self.follow(membership, report, memory),
-            (Stage::Asked, FromMaster::Expelled) => {
-                self.wipe(|_| true, memory);
-                self.identity.membership = None;
-                self.events.push_back(Event::Expelled);
+            (Stage::Asked, FromMaster::Refused(why)) => {
+                self.events.push_back(Event::Refused(why));
                 false
             }
             (Stage::Asked, FromMaster::NameTaken) => {
@@ -138,15 +166,22 @@ impl Ledger {
     }
 
     fn follow(&mut self, offered: Membership, report: bool, memory: &mut impl Memory) -> bool {
-        let known = self.identity.membership;
-        let is_deposed = known.is_some_and(|known| offered.epoch < known.epoch);
-        if is_deposed || (!report && known != Some(offered)) {
+        let known = self.membership;
+        // A master whose versions are not above all that we have seen is deposed.
+        let is_in_order = if report { offered.session > self.latest } else { known == Some(offered) };
+        if !is_in_order {
             return false;
         }
         if report {
             // Whoever writes now got the space from an earlier master, and the new one will take it for free.
             self.mounts.values_mut().for_each(|mount| mount.window = memory.fence(mount.id));
-            (self.identity.membership, self.applied) = (Some(offered), 0);
+            if known.is_none_or(|known| known.member != offered.member) {
+                self.missed = Missed::default();
+            }
+            self.membership = Some(offered);
+            self.latest = offered.session;
+            self.applied = 0;
+            self.unreported = self.missed.changes();
         }
         self.stage = if report { Stage::Reporting(0) } else { Stage::Following };
         (self.owes_mounts, self.owes_count) = (true, true);
@@ -158,6 +193,7 @@ impl Ledger {
             Command::Record(record) => {
                 let slot = record.slot as usize;
                 self.last_stamp = record.stamp;
+                self.latest = self.latest.max(record.version);
                 if self.mounts.contains_key(&record.mount) && slot < MAX_PIECES_PER_HOLDER {
                     memory.stamp(record.slot, record.stamp);
                     self.records.resize_with(self.records.len().max(slot + 1), || None);
@@ -183,7 +219,20 @@ impl Ledger {
             }
             Command::Fetch(fetch) => self.fetched.push_back(ToMaster::Fetched { task: fetch.task, whole: false }),
             Command::Accepted { mount } => self.events.push_back(Event::Accepted(mount)),
-            Command::Drained { mount, outcome } => self.events.push_back(Event::Drained(mount, outcome)),
+            Command::Drained { mount, number, outcome } => {
+                if self.mounts.get(&mount).and_then(|it| it.drain).is_some_and(|request| request.number == number) {
+                    self.events.push_back(Event::Drained(mount, outcome));
+                }
+            }
+            Command::Drain => {
+                let mounts = self.mounts.values().filter(|mount| mount.drain.is_none_or(|it| !it.is_cut_short));
+                self.drain(&mounts.map(|mount| mount.id).collect::<Vec<_>>());
+            }
+            Command::Keep { members, changes, .. } => {
+                let versions = changes.iter().map(|change| change.at).chain(members.as_ref().map(|list| list.as_of));
+                self.latest = versions.fold(self.latest, Version::max);
+                self.missed.keep(members.map(|list| *list), changes);
+            }
         }
     }
 
@@ -195,8 +244,37 @@ impl Ledger {
 
     /// Asks for the objects to be moved off these mounts.
     pub fn drain(&mut self, mounts: &[u64]) {
-        self.mounts.values_mut().filter(|mount| mounts.contains(&mount.id)).for_each(|mount| mount.draining = true);
+        for mount in self.mounts.values_mut().filter(|mount| mounts.contains(&mount.id)) {
+            let number = mount.drain.map_or(0, |request| request.number + 1);
+            mount.drain = Some(DrainRequest { number, is_cut_short: false });
+        }
         self.owes_mounts = true;
+    }
+
+    /// Asks for the drains of these mounts to end now, with what is left.
+    pub fn cut_short(&mut self, mounts: &[u64]) {
+        let chosen = self.mounts.values_mut().filter(|mount| mounts.contains(&mount.id));
+        chosen.flat_map(|mount| &mut mount.drain).for_each(|request| request.is_cut_short = true);
+        self.owes_mounts = true;
+    }
+
+    /// What would be lost with these mounts, as far as that can be told without a master.
+    pub fn losses(&self, mounts: &[u64]) -> Unmounted {
+        let has_others = self.has_other_members();
+        let sole = self.records().filter(|it| mounts.contains(&it.mount) && (it.replicas == 1 || !has_others));
+        let mut sole: Vec<_> = sole.collect();
+        sole.sort_by_key(|record| (std::cmp::Reverse(record.pin as u8), record.version));
+        sole.dedup_by_key(|record| record.version);
+        let mut outcome = Unmounted::default();
+        sole.into_iter().for_each(|record| outcome.lose(&record.key, record.pin, has_others));
+        outcome
+    }
+
+    /// Whether the pool had another holder when a master last said.
+    pub fn has_other_members(&self) -> bool {
+        let mut others =
+            self.missed.members.members.iter().filter(|it| self.membership.is_none_or(|own| own.member != it.id));
+        others.any(|member| member.absence.is_none() || member.is_returning)
     }
 
     /// Drops a mount with whatever is on it.
@@ -210,7 +288,12 @@ impl Ledger {
     pub fn leave(&mut self, memory: &mut impl Memory) {
         self.mounts.clear();
         self.wipe(|_| true, memory);
-        self.identity.membership = None;
+        self.membership = None;
+        self.leave_with_objects();
+    }
+
+    /// Tells the master, if there is one, that the holder goes and keeps its objects. They return if it connects again.
+    pub fn leave_with_objects(&mut self) {
         self.stage = if matches!(self.stage, Stage::Apart | Stage::Arrived) { Stage::Apart } else { Stage::Leaving };
         self.owes_count = true;
     }
@@ -235,11 +318,21 @@ impl Ledger {
             Stage::Apart | Stage::Asked => None,
             Stage::Arrived => {
                 self.stage = Stage::Asked;
-                Some(ToMaster::Join(self.identity.clone()))
+                self.owes_card = false;
+                Some(ToMaster::Join(Box::new(self.join())))
             }
-            Stage::Leaving => std::mem::take(&mut self.owes_count).then_some(ToMaster::Leave),
+            Stage::Leaving => {
+                let keeps_objects = self.membership.is_some();
+                std::mem::take(&mut self.owes_count).then_some(ToMaster::Leave { keeps_objects })
+            }
+            _ if std::mem::take(&mut self.owes_card) => {
+                Some(ToMaster::Card { host: self.identity.host.clone(), card: self.identity.card.clone() })
+            }
             _ if std::mem::take(&mut self.owes_mounts) => {
                 Some(ToMaster::Mounts(self.mounts.values().cloned().collect()))
+            }
+            Stage::Reporting(_) if !self.unreported.is_empty() => {
+                Some(ToMaster::Changes(super::missed::take_page(&mut self.unreported)))
             }
             Stage::Reporting(from) => {
                 let page: Vec<_> = self.records.iter().skip(from).flatten().take(RECORDS_PER_PAGE).cloned().collect();
@@ -249,6 +342,22 @@ impl Ledger {
             }
             Stage::Following if std::mem::take(&mut self.owes_count) => Some(ToMaster::Applied(self.applied)),
             Stage::Following => self.fetched.pop_front(),
+        }
+    }
+
+    fn join(&self) -> Join {
+        let Identity { name, host, machine, card, stamps } = self.identity.clone();
+        Join {
+            name,
+            host,
+            machine,
+            card,
+            stamps,
+            membership: self.membership,
+            members: self.missed.members.clone(),
+            latest: self.latest,
+            has_pieces: self.records().next().is_some(),
+            has_changes: self.missed.has_changes(),
         }
     }
 

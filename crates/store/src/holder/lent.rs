@@ -38,13 +38,32 @@ impl Drop for Claim {
     }
 }
 
-struct Mounted {
+pub struct Mounted {
     region: Arc<Region>,
     /// For readers, if the region itself does not admit them.
     view: Option<Region>,
-    /// For writers. It is a registration of its own, so that revoking it disturbs no reader.
+    /// For writers. It has a name of its own, so that revoking it disturbs no reader.
     window: Arc<Region>,
     _claim: Claim,
+}
+
+impl Mounted {
+    pub fn new(engine: &Engine, region: &Arc<Region>) -> Result<Self> {
+        if region.is_empty() {
+            return Err(Error::invalid("a mount cannot be empty"));
+        } else if region.as_ptr().is_null() {
+            return Err(Error::invalid("a file region cannot be mounted, only host or GPU memory"));
+        } else if region.descriptor().incarnation() != engine.incarnation() {
+            return Err(Error::invalid("the region to mount belongs to another engine than the store's"));
+        }
+        // Fails if it has been revoked, after which nothing keeps its memory mapped.
+        region.write_from(0, &[])?;
+        let claim = Claim::new(region)?;
+        let is_readable = matches!(region.rights(), Rights::Read | Rights::ReadWrite);
+        let view = (!is_readable).then(|| engine.alias(region, Rights::Read)).transpose()?;
+        let window = Arc::new(engine.alias(region, Rights::Write)?);
+        Ok(Self { region: Arc::clone(region), view, window, _claim: claim })
+    }
 }
 
 impl Drop for Mounted {
@@ -65,47 +84,23 @@ pub struct Lent {
     fetches: Option<Sender<(Fetch, Arc<Region>)>>,
 }
 
-fn alias(engine: &Engine, region: &Arc<Region>, rights: Rights) -> Result<Region> {
-    let (base, len, owner) = (region.as_ptr(), region.len(), Arc::clone(region));
-    // SAFETY: the alias owns a handle to the region, which keeps its memory mapped and gives no reference over it.
-    Ok(unsafe {
-        match region.gpu() {
-            Some(gpu) => engine.register_gpu(gpu, base, len, rights, owner),
-            None => engine.register_raw(base, len, rights, owner),
-        }
-    }?)
-}
-
 impl Lent {
     pub fn new(engine: Arc<Engine>, fetches: Sender<(Fetch, Arc<Region>)>) -> Result<Self> {
         let stamps = engine.register(vec![0; MAX_PIECES_PER_HOLDER * size_of::<u32>()], Rights::Read)?;
         Ok(Self { engine, stamps, mounts: BTreeMap::new(), last_mount: 0, fetches: Some(fetches) })
     }
 
-    pub fn add(&mut self, region: &Arc<Region>) -> Result<MountState> {
-        if region.is_empty() {
-            return Err(Error::invalid("a mount cannot be empty"));
-        } else if region.as_ptr().is_null() {
-            return Err(Error::invalid("a file region cannot be mounted, only host or GPU memory"));
-        } else if region.descriptor().incarnation() != self.engine.incarnation() {
-            return Err(Error::invalid("the region to mount belongs to another engine than the store's"));
-        }
-        // Fails if it has been revoked, after which nothing keeps its memory mapped.
-        region.write_from(0, &[])?;
-        let claim = Claim::new(region)?;
-        let is_readable = matches!(region.rights(), Rights::Read | Rights::ReadWrite);
-        let view = (!is_readable).then(|| alias(&self.engine, region, Rights::Read)).transpose()?;
-        let window = Arc::new(alias(&self.engine, region, Rights::Write)?);
+    pub fn add(&mut self, mounted: Mounted) -> MountState {
         self.last_mount += 1;
         let state = MountState {
             id: self.last_mount,
-            len: region.len() as u64,
-            data: view.as_ref().unwrap_or(region).descriptor().to_bytes(),
-            window: window.descriptor().to_bytes(),
-            draining: false,
+            len: mounted.region.len() as u64,
+            data: mounted.view.as_ref().unwrap_or(&mounted.region).descriptor().to_bytes(),
+            window: mounted.window.descriptor().to_bytes(),
+            drain: None,
         };
-        self.mounts.insert(state.id, Mounted { region: Arc::clone(region), view, window, _claim: claim });
-        Ok(state)
+        self.mounts.insert(state.id, mounted);
+        state
     }
 
     pub fn remove(&mut self, mount: u64) {
@@ -128,7 +123,7 @@ impl Memory for Lent {
     fn fence(&mut self, mount: u64) -> Vec<u8> {
         let Some(mounted) = self.mounts.get_mut(&mount) else { return Vec::new() };
         _ = mounted.window.revoke();
-        match alias(&self.engine, &mounted.region, Rights::Write) {
+        match self.engine.alias(&mounted.region, Rights::Write) {
             Ok(window) => mounted.window = Arc::new(window),
             Err(error) => log::error!("mount {mount} takes no more writes: {error}"),
         }

@@ -2,13 +2,15 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use polyrail::Region;
 
 use super::Holder;
 use crate::{Result, Unmounted};
 
-/// Memory that is lent to the pool. Dropping the handle takes it back at once, with whatever is on it.
+/// Memory that is lent to the pool. Dropping the handle moves its objects to other mounts, for at most the store's
+/// [drain time](crate::StoreBuilder::drain), and then takes the memory back.
 #[must_use = "dropping a mount unmounts it"]
 pub struct Mount {
     pub(super) holder: Arc<Holder>,
@@ -37,28 +39,35 @@ impl Mount {
         self.region.as_ptr().addr()
     }
 
-    /// Moves its objects to wherever there is room, and then takes the memory back, which it also does on an error.
-    /// Only pinned objects evict others to make room.
+    /// Moves its objects to wherever there is room, however long that takes, and then takes the memory back, which it
+    /// also does on an error. Pinned objects go first and then the hottest, and each may evict colder ones.
     pub fn unmount(self) -> Result<Unmounted> {
         Self::unmount_all(vec![self])
     }
 
-    /// [Unmounts](Mount::unmount) several, moving nothing from one of a holder's to another.
+    /// [Unmounts](Mount::unmount) it, and gives up on what has not moved after `limit`. With zero, nothing moves.
+    pub fn unmount_within(self, limit: Duration) -> Result<Unmounted> {
+        self.holder.unmount_within(&[self.id], limit)
+    }
+
+    /// [Unmounts](Mount::unmount) several, moving nothing from one of them to another.
     pub fn unmount_all(mounts: Vec<Mount>) -> Result<Unmounted> {
         let by_holder = || mounts.chunk_by(|a, b| Arc::ptr_eq(&a.holder, &b.holder));
         let ids = |mounts: &[Mount]| mounts.iter().map(Mount::id).collect::<Vec<_>>();
-        by_holder().try_for_each(|mounts| mounts[0].holder.drain(&ids(mounts)))?;
-        let mut outcome = Unmounted::default();
-        for mount in &mounts {
-            outcome.add(mount.holder.await_drained(mount.id)?);
+        by_holder().try_for_each(|mounts| mounts[0].holder.begin_drain(&ids(mounts)))?;
+        let outcomes: Vec<_> = by_holder().map(|mounts| mounts[0].holder.unmount_drained(&ids(mounts))).collect();
+        let mut total = Unmounted::default();
+        for outcome in outcomes {
+            total.add(outcome?);
         }
-        Ok(outcome)
+        Ok(total)
     }
 }
 
 impl Drop for Mount {
     fn drop(&mut self) {
-        self.holder.unmount(self.id);
+        // Losses are logged, and there is nobody to give an error to.
+        _ = self.holder.unmount_within(&[self.id], self.holder.context.drain);
     }
 }
 

@@ -5,8 +5,10 @@ use std::io::{self, Read};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// The longest body after the handshake.
+/// The longest body from a master after the handshake.
 pub const MAX_FRAME: usize = 256 << 20;
+/// The longest body to a master: a request or a page of a report, with keys of the greatest length.
+pub const MAX_FRAME_TO_MASTER: usize = 20 << 20;
 
 const HEADER: usize = size_of::<u32>();
 const SMALLEST_BUFFER: usize = 4 << 10;

@@ -1,15 +1,13 @@
 //! The three frames that open a connection: the master's greeting, the caller's hello, and the verdict.
 //!
 //! Each side proves the token with an HMAC over both nonces. The caller goes first, so that a stranger gets nothing to
-//! guess against. All three begin alike in every version, and a reader ignores what follows the fields that it knows.
-
-use std::ops::RangeInclusive;
+//! guess against. The greeting and the hello begin alike in every version, so that each end can name the other's.
 
 use hmac::{Hmac, Mac};
 use serde::{Deserialize, Serialize};
 use sha2::Sha256;
 
-use crate::wire::VERSIONS;
+use crate::wire::VERSION;
 use crate::{Error, ErrorKind, Result};
 
 /// The longest frame of a handshake.
@@ -23,8 +21,8 @@ const MASTER: &[u8] = b"polyrail store master";
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Opening {
     magic: [u8; 4],
-    /// The wire versions that the sender speaks.
-    pub versions: RangeInclusive<u32>,
+    /// The lowest and the highest wire version that the sender speaks.
+    pub versions: [u32; 2],
     nonce: [u8; 16],
     proof: Vec<u8>,
 }
@@ -39,10 +37,19 @@ pub enum Verdict {
         /// Of the token.
         proof: Vec<u8>,
         /// Whether messages may follow.
-        leads: bool,
-        /// The address of the master that leads, if this one stands by and knows it.
-        leader: Option<String>,
+        role: Role,
     },
+}
+
+/// What a master is to its callers.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Role {
+    /// It leads, and the others of its cluster stand by.
+    Elected,
+    /// It leads, and knows of no other. Of several, callers choose the lowest: the one that has run longest.
+    Alone((u64, u64)),
+    /// It stands by. The address is the leader's, if it knows that.
+    Standby(Option<String>),
 }
 
 fn mac(token: &str, role: &[u8], greeting: &Opening, hello: &Opening) -> Hmac<Sha256> {
@@ -54,17 +61,11 @@ fn prove(token: Option<&str>, role: &[u8], greeting: &Opening, hello: &Opening) 
     token.map_or(Vec::new(), |token| mac(token, role, greeting, hello).finalize().into_bytes().to_vec())
 }
 
-/// The newest version that both speak, or why there is none.
-fn agree(master: &RangeInclusive<u32>, caller: &RangeInclusive<u32>) -> std::result::Result<u32, String> {
-    let name = |versions: &RangeInclusive<u32>| match (versions.start(), versions.end()) {
-        (oldest, newest) if oldest == newest => format!("version {newest}"),
-        (oldest, newest) => format!("versions {oldest} to {newest}"),
-    };
-    let newest = *master.end().min(caller.end());
-    if master.contains(&newest) && caller.contains(&newest) {
-        return Ok(newest);
+fn compare_versions(master: [u32; 2], caller: [u32; 2]) -> std::result::Result<(), String> {
+    if master == caller {
+        return Ok(());
     }
-    Err(format!("the master speaks wire {} and its caller speaks {}", name(master), name(caller)))
+    Err(format!("the master speaks wire version {} and its caller speaks version {}", master[1], caller[1]))
 }
 
 impl Opening {
@@ -72,7 +73,7 @@ impl Opening {
     pub fn new() -> Result<Self> {
         let mut nonce = [0; 16];
         getrandom::fill(&mut nonce).map_err(|error| Error::system("get random numbers", error))?;
-        Ok(Self { magic: MAGIC, versions: VERSIONS, nonce, proof: Vec::new() })
+        Ok(Self { magic: MAGIC, versions: [VERSION; 2], nonce, proof: Vec::new() })
     }
 
     /// Whether it comes from the store at all.
@@ -86,27 +87,30 @@ impl Opening {
         Ok(Self { proof: prove(token, CALLER, self, &hello), ..hello })
     }
 
-    /// The verdict on the hello that answered this greeting.
-    pub fn judge(&self, hello: &Self, token: Option<&str>, leads: bool, leader: Option<String>) -> Verdict {
-        if let Err(why) = agree(&self.versions, &hello.versions) {
+    /// The verdict on the hello that answered this greeting. `needs_no_token` counts only if there is none.
+    pub fn judge(&self, hello: &Self, token: Option<&str>, needs_no_token: bool, role: Role) -> Verdict {
+        if let Err(why) = compare_versions(self.versions, hello.versions) {
             return Verdict::Refused(why);
         }
         Verdict::Refused(match (token, hello.proof.is_empty()) {
-            (None, false) => "the caller has a token and the master has none".into(),
+            (None, false) => "the caller has a token (POLYRAIL_TOKEN) and the master has none".into(),
+            (None, true) if !needs_no_token => {
+                "the master admits only its own machine; set POLYRAIL_TOKEN to the same secret on both".into()
+            }
             (Some(_), true) => "the master wants a token (POLYRAIL_TOKEN) and the caller has none".into(),
             (Some(token), false) if mac(token, CALLER, self, hello).verify_slice(&hello.proof).is_err() => {
-                "the tokens of the master and the caller differ".into()
+                "the tokens (POLYRAIL_TOKEN) of the master and the caller differ".into()
             }
-            _ => return Verdict::Accepted { proof: prove(token, MASTER, self, hello), leads, leader },
+            _ => return Verdict::Accepted { proof: prove(token, MASTER, self, hello), role },
         })
     }
 
     pub(crate) fn check_version(&self) -> Result<()> {
-        agree(&self.versions, &VERSIONS).map(drop).map_err(|why| Error::new(ErrorKind::Version, why))
+        compare_versions(self.versions, [VERSION; 2]).map_err(|why| Error::new(ErrorKind::Version, why))
     }
 
-    /// Checks the verdict that followed this greeting. Returns whether the master leads, and who does if not.
-    pub(crate) fn accept(&self, hello: &Self, token: Option<&str>, verdict: Verdict) -> Result<(bool, Option<String>)> {
+    /// Checks the verdict that followed this greeting.
+    pub(crate) fn accept(&self, hello: &Self, token: Option<&str>, verdict: Verdict) -> Result<Role> {
         let unauthorized = |why: String| Err(Error::new(ErrorKind::Unauthorized, why));
         match verdict {
             Verdict::Refused(why) => unauthorized(why.escape_debug().to_string()),
@@ -115,7 +119,7 @@ impl Opening {
             {
                 unauthorized("the master does not know the token".into())
             }
-            Verdict::Accepted { leads, leader, .. } => Ok((leads, leader)),
+            Verdict::Accepted { role, .. } => Ok(role),
         }
     }
 }

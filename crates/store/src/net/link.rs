@@ -19,6 +19,8 @@ pub(crate) struct Link {
     stream: TcpStream,
     incoming: Incoming,
     outgoing: Vec<u8>,
+    /// Tells whether another master has been chosen since it opened.
+    pub choice: u64,
 }
 
 impl Link {
@@ -32,12 +34,17 @@ impl Link {
         stream.set_nodelay(true)?;
         stream.set_read_timeout(Some(GLANCE))?;
         stream.set_write_timeout(Some(SILENCE))?;
-        Ok(Self { stream, incoming: Incoming::default(), outgoing: Vec::new() })
+        Ok(Self { stream, incoming: Incoming::default(), outgoing: Vec::new(), choice: 0 })
     }
 
     /// Another handle to the connection, for sending only.
     pub fn sender(&self) -> io::Result<Self> {
-        Ok(Self { stream: self.stream.try_clone()?, incoming: Incoming::default(), outgoing: Vec::new() })
+        Ok(Self {
+            stream: self.stream.try_clone()?,
+            incoming: Incoming::default(),
+            outgoing: Vec::new(),
+            choice: self.choice,
+        })
     }
 
     pub fn shut_down(&self) {

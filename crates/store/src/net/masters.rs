@@ -1,27 +1,36 @@
 //! Finding the master that leads.
+//!
+//! Masters without etcd do not know of each other. Everyone who is given several chooses the one that has run longest,
+//! and keeps looking for it, so that all end up with the same.
 
 use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Mutex;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::handshake::{MAX_HANDSHAKE, Opening};
-use super::{Link, check_any_resolves, frame, resolve};
+use super::handshake::{MAX_HANDSHAKE, Opening, Role};
+use super::{Link, check_any_resolves, frame, refuse_password, resolve};
 use crate::etcd::Etcd;
-use crate::sync::lock;
+use crate::sync::{lock, spawn};
 use crate::{Error, ErrorKind, Result};
 
 /// How long one of several masters gets to connect, and for each step of its handshake.
 const BRIEF: Duration = Duration::from_millis(500);
 const LONG: Duration = Duration::from_secs(1);
+/// How often to look for a better master among several.
+const LOOK: Duration = Duration::from_millis(500);
 
 pub(crate) struct Masters {
     listed: Vec<String>,
     etcd: Option<Etcd>,
     token: Option<String>,
     /// The one to try first.
-    last_leader: Mutex<Option<String>>,
+    last_leader: Mutex<Option<(String, Role)>>,
+    /// Counts the changes from one master to another.
+    choice: AtomicU64,
 }
 
 /// Why no leader was found.
@@ -39,13 +48,9 @@ impl Miss {
     }
 }
 
-enum Reached {
-    Leader(Link),
-    Standby(Option<String>),
-}
-
 impl Masters {
     pub fn parse(text: &str, token: Option<String>) -> Result<Self> {
+        refuse_password(text)?;
         let list = |text: &str| -> Vec<String> {
             text.split([',', ';']).map(str::trim).filter(|item| !item.is_empty()).map(str::to_owned).collect()
         };
@@ -60,12 +65,12 @@ impl Masters {
                 check_any_resolves(&listed, "the master's address is empty")?;
             }
         }
-        Ok(Self { listed, etcd, token, last_leader: Mutex::default() })
+        Ok(Self { listed, etcd, token, last_leader: Mutex::default(), choice: AtomicU64::new(0) })
     }
 
     /// Whether there is no other master to turn to.
     pub fn is_alone(&self) -> bool {
-        self.listed.len() == 1 && lock(&self.last_leader).as_ref().is_none_or(|last| *last == self.listed[0])
+        self.listed.len() == 1 && lock(&self.last_leader).as_ref().is_none_or(|(last, _)| *last == self.listed[0])
     }
 
     /// An address on the way to the masters.
@@ -74,43 +79,92 @@ impl Masters {
         all.find_map(|address| resolve(address).ok()?.first().copied())
     }
 
-    /// Tries each master once.
+    /// Keeps looking for a better master, until the last handle has gone.
+    pub fn watch(self: &Arc<Self>) -> Result<()> {
+        if self.listed.len() < 2 {
+            return Ok(());
+        }
+        let masters = Arc::downgrade(self);
+        let look = move || {
+            loop {
+                std::thread::sleep(LOOK);
+                let Some(masters) = masters.upgrade() else { return };
+                if matches!(*lock(&masters.last_leader), Some((_, Role::Alone(_)))) {
+                    _ = masters.survey(false);
+                }
+            }
+        };
+        spawn("polyrail-look", look).map(drop)
+    }
+
+    /// Whether the link still leads to the master of choice.
+    pub fn is_chosen(&self, link: &Link) -> bool {
+        link.choice == self.choice.load(Relaxed)
+    }
+
+    /// Tries each master at most once.
     pub fn dial(&self) -> std::result::Result<Link, Miss> {
+        self.survey(true)
+    }
+
+    /// With `trusts_last`, it looks no further if the last leader is unchanged.
+    fn survey(&self, trusts_last: bool) -> std::result::Result<Link, Miss> {
         let timeout = if self.is_alone() { LONG } else { BRIEF };
         let (mut tried, mut reasons, mut electing, mut refusal) = (Vec::new(), Vec::new(), false, None);
-        let mut queue: VecDeque<_> = lock(&self.last_leader).iter().chain(&self.listed).cloned().collect();
+        let last = lock(&self.last_leader).clone();
+        let mut queue: VecDeque<_> = last.iter().map(|(address, _)| address).chain(&self.listed).cloned().collect();
         match self.etcd.as_ref().map(Etcd::leader) {
             Some(Ok(Some(leader))) => queue = VecDeque::from([leader.address]),
             Some(Ok(None)) => reasons.push("etcd names no leader".to_owned()),
             Some(Err(error)) => reasons.push(error.to_string()),
             None => {}
         }
+        let mut best: Option<((u64, u64), Link, String)> = None;
         while let Some(address) = queue.pop_front().filter(|_| tried.len() < 64) {
             if tried.contains(&address) {
                 continue;
             }
+            tried.push(address.clone());
             let shown = address.escape_debug().to_string();
             match self.reach(&address, timeout) {
-                Ok(Ok(Reached::Leader(link))) => {
-                    *lock(&self.last_leader) = Some(address);
-                    return Ok(link);
-                }
-                Ok(Ok(Reached::Standby(leader))) => {
+                Ok(Ok((_, Role::Standby(leader)))) => {
                     leader.into_iter().for_each(|leader| queue.push_front(leader));
                     reasons.push(format!("{shown}: it stands by"));
                     electing = true;
                 }
+                Ok(Ok((link, Role::Elected))) => return Ok(self.choose(link, address, Role::Elected)),
+                Ok(Ok((link, role @ Role::Alone(rank)))) => {
+                    if trusts_last && last.as_ref().is_some_and(|(_, last)| *last == role) {
+                        return Ok(self.choose(link, address, role));
+                    } else if best.as_ref().is_none_or(|(best, ..)| rank < *best) {
+                        best = Some((rank, link, address));
+                    }
+                }
                 Ok(Err(error)) => refusal = Some(Error::new(error.kind(), format!("cannot use {shown}: {error}"))),
                 Err(error) => reasons.push(format!("{shown}: {error}")),
             }
-            tried.push(address);
+        }
+        // One handshake that was slow is no reason to leave a master whose connections work.
+        let is_step_down = |rank| matches!(last, Some((_, Role::Alone(last))) if last < rank);
+        if let Some((rank, link, address)) = best.filter(|(rank, ..)| trusts_last || !is_step_down(*rank)) {
+            return Ok(self.choose(link, address, Role::Alone(rank)));
         }
         let absent = || Error::new(ErrorKind::NoMaster, format!("no master answers ({})", reasons.join("; ")));
         Err(Miss { error: refusal.unwrap_or_else(absent), electing })
     }
 
+    fn choose(&self, mut link: Link, address: String, role: Role) -> Link {
+        let mut last = lock(&self.last_leader);
+        if last.as_ref().is_some_and(|(_, last)| *last != role) {
+            self.choice.fetch_add(1, Relaxed);
+        }
+        link.choice = self.choice.load(Relaxed);
+        *last = Some((address, role));
+        link
+    }
+
     /// The outer error may pass. The inner is a refusal.
-    fn reach(&self, address: &str, timeout: Duration) -> io::Result<Result<Reached>> {
+    fn reach(&self, address: &str, timeout: Duration) -> io::Result<Result<(Link, Role)>> {
         let mut link = Err(io::ErrorKind::AddrNotAvailable.into());
         for address in resolve(address).map_err(io::Error::other)? {
             link = link.or_else(|_| Link::connect(address, timeout));
@@ -128,6 +182,6 @@ impl Masters {
         }
         let verdict = link.receive(MAX_HANDSHAKE, timeout, || true)?;
         let accepted = greeting.accept(&hello, self.token.as_deref(), verdict);
-        Ok(accepted.map(|(leads, leader)| if leads { Reached::Leader(link) } else { Reached::Standby(leader) }))
+        Ok(accepted.map(|role| (link, role)))
     }
 }

@@ -21,6 +21,14 @@ pub(crate) fn resolve(address: &str) -> Result<Vec<SocketAddr>> {
     Ok(found)
 }
 
+/// Comes before anything that would quote the address in an error.
+pub(crate) fn refuse_password(address: &str) -> Result<()> {
+    if address.contains('@') {
+        return Err(Error::invalid("an address has a user name or password, which the store cannot use"));
+    }
+    Ok(())
+}
+
 /// A name that does not resolve may be a server that is down, so one that does is enough.
 pub(crate) fn check_any_resolves(addresses: &[String], if_empty: &str) -> Result<()> {
     let mut resolved = addresses.iter().map(|address| resolve(address));

@@ -21,6 +21,8 @@ pub struct Connection {
     pub incoming: Incoming,
     /// The other end has stopped sending, which no further event will say.
     pub ending: bool,
+    /// It is in the queue of those to be read.
+    pub is_queued: bool,
     outgoing: Vec<u8>,
     sent: usize,
 }
@@ -33,6 +35,7 @@ impl Connection {
             greeted: None,
             incoming: Incoming::default(),
             ending: false,
+            is_queued: false,
             outgoing: Vec::new(),
             sent: 0,
         }

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::{Receiver, Sender};
@@ -13,11 +14,13 @@ use socket2::{SockRef, TcpKeepalive};
 
 use super::Shared;
 use super::connection::Connection;
+use super::gate::{self, Gate};
 use super::keeper::{News, Order};
 use crate::directory::{Action, Config, Conn, Directory};
-use crate::net::frame::{self, MAX_FRAME};
-use crate::net::handshake::{MAX_HANDSHAKE, Opening, Verdict};
+use crate::net::frame::{self, MAX_FRAME_TO_MASTER};
+use crate::net::handshake::{MAX_HANDSHAKE, Opening, Role, Verdict};
 use crate::sync::lock;
+use crate::wire::{FromMaster, ToMaster};
 use crate::{Error, Result};
 
 pub const WAKER: Token = Token(0);
@@ -26,12 +29,11 @@ const LISTENER: Token = Token(1);
 const TICK: Duration = Duration::from_millis(50);
 const HANDSHAKE_TIME: Duration = Duration::from_secs(5);
 const MOST_HANDSHAKES: usize = 4096;
-/// How long a master with no saved state waits for the holders of an earlier one.
-const ADOPTION: Duration = Duration::from_secs(1);
 
 struct Term {
     directory: Directory,
     epoch: u64,
+    cluster: u64,
     until: Option<Instant>,
 }
 
@@ -40,7 +42,7 @@ pub struct EventLoop {
     poll: Poll,
     listener: TcpListener,
     config: Config,
-    token: Option<String>,
+    gate: Gate,
     news: Receiver<News>,
     orders: Sender<Order>,
 
@@ -63,7 +65,7 @@ impl EventLoop {
         poll: Poll,
         listener: TcpListener,
         config: Config,
-        token: Option<String>,
+        gate: Gate,
         news: Receiver<News>,
         orders: Sender<Order>,
     ) -> Self {
@@ -72,7 +74,7 @@ impl EventLoop {
             poll,
             listener,
             config,
-            token,
+            gate,
             news,
             orders,
             origin: Instant::now(),
@@ -92,7 +94,8 @@ impl EventLoop {
         self.poll.registry().register(&mut self.listener, LISTENER, Interest::READABLE).map_err(failed)?;
         let (mut events, mut tick_at) = (Events::with_capacity(1024), Instant::now());
         while !self.shared.stopping.load(SeqCst) {
-            let wait = if self.readable.is_empty() { TICK } else { Duration::ZERO };
+            let has_work = self.term.as_ref().is_some_and(|term| term.directory.has_work());
+            let wait = if self.readable.is_empty() && !has_work { TICK } else { Duration::ZERO };
             match self.poll.poll(&mut events, Some(wait)) {
                 Err(error) if error.kind() != io::ErrorKind::Interrupted => return Err(failed(error)),
                 _ => self.take_news(),
@@ -105,7 +108,8 @@ impl EventLoop {
                     self.answer_scrape();
                 } else if let Some(connection) = self.connections.get_mut(&conn) {
                     connection.ending |= event.is_read_closed() || event.is_error();
-                    if (event.is_readable() || connection.ending) && !self.readable.contains(&conn) {
+                    if (event.is_readable() || connection.ending) && !connection.is_queued {
+                        connection.is_queued = true;
                         self.readable.push_back(conn);
                     }
                     self.unflushed.extend(event.is_writable().then_some(conn));
@@ -114,15 +118,18 @@ impl EventLoop {
             for _ in 0..self.readable.len() {
                 let Some(conn) = self.readable.pop_front() else { break };
                 match self.read(conn) {
-                    Ok(more) => self.readable.extend(more.then_some(conn)),
+                    Ok(true) => self.readable.push_back(conn),
+                    Ok(false) => _ = self.connections.get_mut(&conn).map(|connection| connection.is_queued = false),
                     Err(error) => self.lose(conn, &error),
                 }
+                // Between reads, so that many long requests do not add up to silence.
+                self.tick_if_due(&mut tick_at);
                 self.flush();
             }
-            if Instant::now() >= tick_at {
-                tick_at = Instant::now() + TICK;
-                self.tick();
+            if has_work {
+                self.direct(Directory::work);
             }
+            self.tick_if_due(&mut tick_at);
             self.flush();
         }
         Ok(())
@@ -133,16 +140,15 @@ impl EventLoop {
             match news {
                 News::Elected { durable, blank, until } => {
                     self.step_down("a new one begins");
-                    let config =
-                        Config { adoption: if blank { ADOPTION } else { Duration::ZERO }, ..self.config.clone() };
-                    let epoch = durable.epoch;
-                    log::info!("leading in epoch {epoch}, with {} holders to hear from", durable.members.len());
-                    let directory = Directory::new(config, durable, self.origin.elapsed());
-                    (self.term, self.leader) = (Some(Term { directory, epoch, until }), None);
+                    let (epoch, cluster) = (durable.epoch, durable.cluster);
+                    log::info!("leading in epoch {epoch}, with {} members", durable.members.len());
+                    let directory = Directory::new(self.config.clone(), durable, blank, self.origin.elapsed());
+                    (self.term, self.leader) = (Some(Term { directory, epoch, cluster, until }), None);
                     self.shared.leads.store(true, SeqCst);
                 }
                 News::Renewed(until) => self.term.iter_mut().for_each(|term| term.until = Some(until)),
                 News::Saved(revision) => self.direct(|directory, now| directory.persisted(now, revision)),
+                News::NotSaved(why) => self.direct(|directory, now| directory.not_persisted(now, why)),
                 News::Standby(leader) => {
                     self.step_down("etcd no longer confirms its lease");
                     self.leader = leader;
@@ -185,7 +191,12 @@ impl EventLoop {
         }
     }
 
-    fn tick(&mut self) {
+    fn tick_if_due(&mut self, tick_at: &mut Instant) {
+        let now = Instant::now();
+        if now < *tick_at {
+            return;
+        }
+        *tick_at = now + TICK;
         self.direct(Directory::tick);
         while let Some(conn) = self.newcomers.front() {
             match self.connections.get(conn).and_then(|connection| connection.greeted.as_ref()) {
@@ -207,6 +218,10 @@ impl EventLoop {
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
                 Err(error) => return self.complain(format_args!("cannot accept connections for now: {error}")),
             };
+            if !gate::has_descriptors_for_holder(&stream) {
+                self.count_refusal(from, gate::OUT_OF_DESCRIPTORS);
+                continue;
+            }
             if self.newcomers.len() >= MOST_HANDSHAKES
                 && let Some(oldest) = self.newcomers.pop_front()
                 && self.connections.get(&oldest).is_some_and(|connection| connection.greeted.is_some())
@@ -245,13 +260,20 @@ impl EventLoop {
             Err(error) => return Err(error),
         };
         while let Some(connection) = self.connections.get_mut(&conn) {
-            let limit = if connection.greeted.is_some() { MAX_HANDSHAKE } else { MAX_FRAME };
+            let limit = if connection.greeted.is_some() { MAX_HANDSHAKE } else { MAX_FRAME_TO_MASTER };
             let Some(body) = connection.incoming.take(limit)? else { break };
             if connection.greeted.is_some() {
                 let hello = frame::decode(body)?;
                 self.judge(conn, &hello)?;
             } else {
                 let message = frame::decode(body)?;
+                if matches!(message, ToMaster::Open { .. }) && !gate::has_descriptors_for_client(&connection.stream) {
+                    connection.queue(&FromMaster::Refused(gate::OUT_OF_DESCRIPTORS.into()));
+                    connection.flush()?;
+                    let from = connection.from;
+                    self.count_refusal(from, gate::OUT_OF_DESCRIPTORS);
+                    return Err(io::Error::other(gate::OUT_OF_DESCRIPTORS));
+                }
                 self.direct(|directory, now| directory.receive(now, conn, message));
             }
         }
@@ -263,17 +285,26 @@ impl EventLoop {
         let Some((greeting, _)) = connection.greeted.take().filter(|_| hello.is_ours()) else {
             return Err(frame::malformed("something that is not a message of the store"));
         };
-        let verdict = greeting.judge(hello, self.token.as_deref(), self.term.is_some(), self.leader.clone());
+        let role = match &self.term {
+            None => Role::Standby(self.leader.clone()),
+            Some(_) if self.config.is_elected => Role::Elected,
+            Some(term) => Role::Alone((term.epoch, term.cluster)),
+        };
+        let verdict = self.gate.judge(&connection.stream, &greeting, hello, role);
         connection.queue(&verdict);
         let (from, flushed) = (connection.from, connection.flush());
-        if !matches!(verdict, Verdict::Accepted { leads: true, .. }) {
+        if matches!(verdict, Verdict::Refused(_)) || self.term.is_none() {
             self.connections.remove(&conn);
         }
         if let Verdict::Refused(why) = verdict {
-            self.complain(format_args!("refused a connection from {from}: {why}"));
-            self.direct(|directory, _| directory.count_refusal());
+            self.count_refusal(from, &why);
         }
         flushed
+    }
+
+    fn count_refusal(&mut self, from: SocketAddr, why: &str) {
+        self.complain(format_args!("refused a connection from {from}: {why}"));
+        self.direct(|directory, _| directory.count_refusal());
     }
 
     fn flush(&mut self) {

@@ -2,15 +2,17 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::mpsc::{Receiver, Sender};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::thread::JoinHandle;
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use super::Shared;
 use super::state_file::StateFile;
 use crate::Result;
 use crate::directory::Durable;
 use crate::sync::random;
+
+const RETRY: Duration = Duration::from_millis(200);
 
 /// From the keeper to the server.
 pub enum News {
@@ -22,6 +24,8 @@ pub enum News {
     },
     Renewed(Instant),
     Saved(u64),
+    /// Why the state cannot be saved for now.
+    NotSaved(String),
     /// This master does not lead. The address is that of the one that does.
     Standby(Option<String>),
 }
@@ -62,13 +66,39 @@ impl Keeper {
         self.tell(News::Elected { durable, blank, until: None });
         self.shared.leads.store(true, SeqCst);
         Arc::clone(&self.shared).spawn("polyrail-keeper", move || {
-            while let Ok(first) = self.orders.recv() {
-                if let Order::Save(revision, durable) = self.orders.try_iter().last().unwrap_or(first) {
-                    save(&durable)?;
-                    self.tell(News::Saved(revision));
-                }
-            }
+            self.save_each(save);
             Ok(())
         })
+    }
+
+    /// A save that fails is tried again until it works or a later one replaces it.
+    fn save_each(&self, save: impl Fn(&Durable) -> Result<()>) {
+        let mut unsaved = None;
+        loop {
+            let first = match self.orders.recv_timeout(if unsaved.is_some() { RETRY } else { Duration::MAX }) {
+                Err(RecvTimeoutError::Disconnected) => return,
+                first => first.ok(),
+            };
+            let had_failed = unsaved.is_some();
+            let Some(Order::Save(revision, durable)) = self.orders.try_iter().last().or(first).or(unsaved.take())
+            else {
+                continue;
+            };
+            match save(&durable) {
+                Ok(()) => {
+                    if had_failed {
+                        log::warn!("the state is saved again");
+                    }
+                    self.tell(News::Saved(revision));
+                }
+                Err(error) => {
+                    if !had_failed {
+                        log::error!("new holders, and changes that an absent one would miss, are refused: {error}");
+                    }
+                    self.tell(News::NotSaved(error.to_string()));
+                    unsaved = Some(Order::Save(revision, durable));
+                }
+            }
+        }
     }
 }

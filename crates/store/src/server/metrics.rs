@@ -36,6 +36,7 @@ impl Source for Shared {
             ("master_index_bytes", "The master's estimate of its own memory.", status.index_bytes),
             ("store_objects", "Objects in the pool.", status.objects),
             ("store_under_replicated_objects", "Objects that lack a replica.", status.under_replicated),
+            ("store_absent_holders", "Members that are out of the pool.", status.absent_holders),
             ("store_capacity_bytes", "Bytes in all mounts.", status.capacity),
             ("store_used_bytes", "Bytes that are not free.", status.used),
             ("store_reserved_bytes", "Bytes that are being written.", status.reserved),
@@ -46,7 +47,7 @@ impl Source for Shared {
         for (name, help, value) in [
             (
                 "master_refused_connections",
-                "Connections refused for their version or token.",
+                "Connections refused for their version or token, or for lack of descriptors.",
                 status.refused_connections,
             ),
             ("store_hits", "Gets that found their key.", status.hits),
@@ -54,6 +55,8 @@ impl Source for Shared {
             ("store_puts", "Objects written.", status.puts),
             ("store_evictions", "Objects evicted.", status.evictions),
             ("store_evicted_bytes", "The total size of the objects evicted.", status.evicted_bytes),
+            ("store_lost_in_drains", "Objects that drains could not move.", status.lost_in_drains),
+            ("store_dropped_in_doubt", "Objects of returning holders that were in doubt.", status.dropped_in_doubt),
         ] {
             page.counter(name, help, &[], value);
         }

@@ -3,6 +3,7 @@
 mod connection;
 mod election;
 mod event_loop;
+mod gate;
 mod keeper;
 mod metrics;
 mod state_file;
@@ -17,18 +18,19 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 use std::{fmt, io};
 
-use polyrail::internal::{Endpoint, Publication};
+use polyrail::internal::{Endpoint, Publication, clean_token};
 use socket2::{Domain, Socket, Type};
 
 use self::election::Candidate;
 use self::event_loop::{EventLoop, WAKER};
+use self::gate::Gate;
 use self::keeper::Keeper;
 use self::state_file::StateFile;
 use crate::directory::Config;
-use crate::sync::{lock, random, spawn};
+use crate::sync::{lock, spawn};
 use crate::{Error, ErrorKind, Result, Status};
 
-/// Where a master keeps its epoch and its list of members. It keeps nothing else.
+/// Where a master keeps its epoch, its members, and what the absent ones have missed. It keeps no index.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum State {
@@ -57,14 +59,18 @@ pub struct MasterOptions {
     pub advertise: Option<String>,
     /// Where it keeps its state.
     pub state: State,
-    /// The cluster's shared secret.
+    /// The cluster's shared secret. Without one, only this machine is admitted.
     pub token: Option<String>,
-    /// The silence after which a holder is expelled, and its objects are lost.
+    /// Admits any machine without a token.
+    pub no_token: bool,
+    /// The silence after which a holder is expelled. Its objects return with it.
     pub holder_timeout: Duration,
     /// The silence after which the space that a writer has reserved is reclaimed.
     pub writer_timeout: Duration,
     /// The disuse after which a soft pin lapses.
     pub soft_pin: Duration,
+    /// How long an object that `exists` has reported is evicted only when no other unpinned one can be.
+    pub lease: Duration,
     /// The number of objects beyond which puts evict. It bounds the master's memory.
     pub max_objects: usize,
     /// Where to serve `/metrics` and `/health`, as in [`polyrail::Settings::metrics`].
@@ -72,19 +78,21 @@ pub struct MasterOptions {
 }
 
 impl MasterOptions {
-    /// The defaults: the default state file, and what `POLYRAIL_TOKEN` and `POLYRAIL_METRICS` say.
+    /// The defaults: the default state file, and what `POLYRAIL_TOKEN`, `POLYRAIL_NO_TOKEN` and `POLYRAIL_METRICS` say.
     pub fn new(listen: impl Into<String>) -> Result<Self> {
-        let Config { holder_timeout, writer_timeout, soft_pin, max_objects, .. } = Config::default();
-        let polyrail::Settings { token, metrics, .. } = polyrail::Settings::from_env()?;
+        let Config { holder_timeout, writer_timeout, soft_pin, lease, max_objects, .. } = Config::default();
+        let polyrail::Settings { token, no_token, metrics, .. } = polyrail::Settings::from_env()?;
         let (listen, state) = (listen.into(), State::DefaultFile);
         Ok(Self {
             listen,
             advertise: None,
             state,
             token,
+            no_token,
             holder_timeout,
             writer_timeout,
             soft_pin,
+            lease,
             max_objects,
             metrics,
         })
@@ -93,15 +101,16 @@ impl MasterOptions {
     fn config(&self) -> Result<Config> {
         const SHORTEST: Duration = Duration::from_millis(300);
         const MOST_OBJECTS: usize = 1 << 31;
-        let Self { holder_timeout, writer_timeout, soft_pin, max_objects, .. } = *self;
+        let Self { holder_timeout, writer_timeout, soft_pin, lease, max_objects, .. } = *self;
         if holder_timeout.min(writer_timeout) < SHORTEST {
             return Err(Error::invalid(format!("the timeouts of holders and writers must be at least {SHORTEST:?}")));
         } else if !(1..=MOST_OBJECTS).contains(&max_objects) {
             return Err(Error::invalid(format!("the limit on objects must be from 1 to {MOST_OBJECTS}")));
-        } else if self.token.as_deref() == Some("") {
-            return Err(Error::invalid("the token is empty"));
+        } else if self.token.is_some() && self.no_token {
+            return Err(Error::invalid("a token (POLYRAIL_TOKEN) contradicts no_token (POLYRAIL_NO_TOKEN); drop one"));
         }
-        Ok(Config { holder_timeout, writer_timeout, soft_pin, max_objects, adoption: Duration::ZERO, seed: random()? })
+        let is_elected = matches!(self.state, State::Etcd { .. });
+        Ok(Config { holder_timeout, writer_timeout, soft_pin, lease, max_objects, is_elected, ..Config::default() })
     }
 }
 
@@ -162,11 +171,13 @@ impl Master {
     /// Reads the saved state and starts to listen.
     pub fn start(options: MasterOptions) -> Result<Self> {
         let config = options.config()?;
+        let gate =
+            Gate { token: options.token.as_deref().map(clean_token).transpose()?, admits_anyone: options.no_token };
         let endpoint = Endpoint::open_or_warn(options.metrics.as_deref())?;
         let cannot_listen = |error| Error::system(format!("listen on {:?}", options.listen), error);
         let listener = listen(&crate::net::resolve(&options.listen)?).map_err(cannot_listen)?;
         let address = listener.local_addr().map_err(cannot_listen)?;
-        if options.token.is_none() && !address.ip().is_loopback() {
+        if options.no_token && !address.ip().is_loopback() {
             log::warn!("without POLYRAIL_TOKEN, anyone who can reach port {} can use this store", address.port());
         }
         let poll = mio::Poll::new().map_err(cannot_listen)?;
@@ -189,7 +200,7 @@ impl Master {
                 shared.spawn("polyrail-keeper", move || candidate.run())
             }
         }?;
-        let server = EventLoop::new(Arc::clone(&shared), poll, listener, config, options.token, news_rx, orders_tx);
+        let server = EventLoop::new(Arc::clone(&shared), poll, listener, config, gate, news_rx, orders_tx);
         let serving = shared.spawn("polyrail-master", move || server.run())?;
         let published = Mutex::new(endpoint.map(|endpoint| endpoint.publish(Arc::clone(&shared) as _)));
         Ok(Self {

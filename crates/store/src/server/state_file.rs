@@ -1,7 +1,6 @@
 //! The saved state: a few lines of JSON with a format number and a checksum.
 //!
-//! The checksum is of the state's text and unknown fields are skipped, so a later version can add some and still be
-//! followed by an earlier master. The format changes only for an addition that such a master must not drop.
+//! The checksum is of the state's text. Format 2 adds the absent members and what they have missed to format 1.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Read, Write};
@@ -15,7 +14,7 @@ use sha2::{Digest, Sha256};
 use crate::directory::Durable;
 use crate::{Error, ErrorKind, Result};
 
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 const LONGEST: u64 = 64 << 20;
 
 #[derive(Deserialize)]
@@ -46,15 +45,20 @@ pub fn decode(bytes: &[u8], place: &str) -> Result<Durable> {
         Error::new(ErrorKind::StateFile, format!("{place} is damaged ({why}); {advice}"))
     };
     let Heading { format } = serde_json::from_slice(bytes).map_err(|error| damaged(error.to_string()))?;
-    if format != FORMAT {
-        let message = format!("{place} has format {format}, and this version reads format {FORMAT}");
+    if !(1..=FORMAT).contains(&format) {
+        let message = format!("{place} has format {format}, and this version reads formats 1 to {FORMAT}");
         return Err(Error::new(ErrorKind::StateFile, message));
     }
     let saved: Saved = serde_json::from_slice(bytes).map_err(|error| damaged(error.to_string()))?;
     if saved.sha256 != checksum(&saved.state) {
         return Err(damaged("its checksum is wrong".into()));
     }
-    serde_json::from_str(saved.state.get()).map_err(|error| damaged(error.to_string()))
+    let mut state: Durable = serde_json::from_str(saved.state.get()).map_err(|error| damaged(error.to_string()))?;
+    if format == 1 && !state.members.is_empty() {
+        // It does not say whether anything was changed.
+        state.last_changed = state.epoch;
+    }
+    Ok(state)
 }
 
 /// A state file, which this master alone may use.
@@ -137,11 +141,12 @@ mod tests {
 
     use super::*;
     use crate::Version;
-    use crate::directory::Member;
+    use crate::directory::SavedChanges;
+    use crate::wire::{Absence, Change, Keys, Member};
 
     fn state() -> Durable {
-        let member = Member { id: Version { epoch: 3, sequence: 1 }, name: "a \"holder\"".into() };
-        Durable { cluster: u64::MAX, epoch: 7, members: vec![member] }
+        let member = Member { id: Version { epoch: 3, sequence: 1 }, name: "a \"holder\"".into(), ..Member::default() };
+        Durable { cluster: u64::MAX, epoch: 7, members: vec![member], ..Durable::default() }
     }
 
     #[test]
@@ -176,8 +181,8 @@ mod tests {
             (cluster, epoch, names) in (any::<u64>(), any::<u64>(), any::<Vec<String>>()),
             (at, cut, pasted) in (any::<Index>(), 0..4usize, vec(any::<u8>(), 0..4)),
         ) {
-            let members = names.into_iter().take(3).map(|name| Member { id: Version { epoch, sequence: 1 }, name });
-            let state = Durable { cluster, epoch, members: members.collect() };
+            let members = names.into_iter().take(3).map(|name| Member { id: Version { epoch, sequence: 1 }, name, ..Member::default() });
+            let state = Durable { cluster, epoch, members: members.collect(), ..Durable::default() };
             let mut bytes = encode(&state);
             assert_eq!(decode(&bytes, "it").as_ref(), Ok(&state));
             let at = at.index(bytes.len() - cut);
@@ -190,21 +195,42 @@ mod tests {
     }
 
     #[test]
-    fn the_first_release_would_accept_our_checksum_and_we_look_where_it_saved() {
-        let released = include_bytes!("../../tests/fixtures/state-0.1.json");
-        let Saved { state, sha256, .. } = serde_json::from_slice(&encode(&decode(released, "it").unwrap())).unwrap();
-        assert_eq!(sha256, format!("{:x}", Sha256::digest(state.get())));
+    fn the_default_place_is_named_after_the_address() {
         let path = StateFile::default_path(([0, 0, 0, 0], 50051).into()).unwrap();
         assert!(path.ends_with("polyrail/master-0.0.0.0-50051.json"), "{path:?}");
     }
 
     #[test]
-    fn a_later_version_may_add_fields() {
+    fn format_1_opens_whole() {
+        let member = |epoch, sequence, name: &str| Member {
+            id: Version { epoch, sequence },
+            name: name.into(),
+            ..Member::default()
+        };
+        let epoch = 9_000_000_000_000;
+        let members = vec![member(1_798_211_537_000, 1, "node1"), member(epoch, 2, "nœud \"2\"")];
         let state =
-            r#"{"cluster":1,"epoch":2,"members":[{"id":{"epoch":2,"sequence":1},"name":"a","rack":4}],"more":[]}"#;
-        let file = format!(r#"{{"format":1,"by":"9.9","state":{state},"sha256":"{:x}"}}"#, Sha256::digest(state));
-        let members = vec![Member { id: Version { epoch: 2, sequence: 1 }, name: "a".into() }];
-        assert_eq!(decode(file.as_bytes(), "it"), Ok(Durable { cluster: 1, epoch: 2, members }));
+            Durable { cluster: 18_446_744_073_709_551_557, epoch, members, last_changed: epoch, ..Durable::default() };
+        assert_eq!(decode(include_bytes!("../../tests/fixtures/state-format-1.json"), "it"), Ok(state));
+    }
+
+    #[test]
+    fn format_2_opens_whole_and_is_still_written() {
+        let at = |sequence| Version { epoch: 9_000_000_000_000, sequence };
+        let absence = Absence { since: at(5), left: at(6), lost_until: Some(at(3)), is_recorded: true };
+        let members = vec![
+            Member { id: at(1), name: "node1".into(), absence: None, is_returning: false },
+            Member { id: at(2), name: "node2".into(), absence: Some(absence), is_returning: true },
+        ];
+        let listed = vec![
+            Change { keys: Keys::Hash(crate::directory::hash("weights")), before: at(7), at: at(8) },
+            Change { keys: Keys::Pattern("^kv/".into()), before: at(9), at: at(10) },
+        ];
+        let changes = SavedChanges { listed, unlisted_until: Some(at(0)), holders_have_unlisted: true };
+        let state = Durable { cluster: 7, epoch: at(0).epoch, members, last_changed: 8, forgotten: at(4), changes };
+        let saved = std::fs::read("tests/fixtures/state-format-2.json").unwrap();
+        assert_eq!(encode(&state), saved);
+        assert_eq!(decode(&saved, "it"), Ok(state));
     }
 
     #[test]
@@ -216,7 +242,7 @@ mod tests {
 
     #[test]
     fn a_later_format_is_named() {
-        let error = decode(br#"{"format": 2}"#, "it").unwrap_err();
-        assert_eq!(error.to_string(), "it has format 2, and this version reads format 1");
+        let error = decode(br#"{"format": 3}"#, "it").unwrap_err();
+        assert_eq!(error.to_string(), "it has format 3, and this version reads formats 1 to 2");
     }
 }

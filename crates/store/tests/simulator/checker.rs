@@ -40,6 +40,10 @@ struct History {
     removes: Vec<Remove>,
     /// When it last lost all the holders of some value.
     lost: Moment,
+    /// When one of its values last lay on a holder that was out of the pool.
+    hidden: Moment,
+    /// Part of a value lay on such a holder, so the rest could be evicted whatever its pin.
+    was_in_parts: bool,
 }
 
 #[derive(Default)]
@@ -51,6 +55,10 @@ pub struct Checker {
     now: Moment,
     evicted: Moment,
     master_began: Moment,
+    /// Changes up to here have no witness that the leader has heard, so what they ended may be seen again.
+    unwitnessed: Moment,
+    /// When that last ceased to be so, and up to where it was.
+    was_unwitnessed: (Moment, Moment),
 }
 
 impl Checker {
@@ -84,6 +92,18 @@ impl Checker {
         self.keys[key].lost = self.moment();
     }
 
+    pub fn hide(&mut self, key: usize, is_in_parts: bool) {
+        self.keys[key].was_in_parts |= is_in_parts;
+        self.keys[key].hidden = self.moment();
+    }
+
+    pub fn set_unwitnessed(&mut self, until: Moment) {
+        if until < self.unwitnessed {
+            self.was_unwitnessed = (self.moment(), self.unwitnessed.max(self.was_unwitnessed.1));
+        }
+        self.unwitnessed = until;
+    }
+
     pub fn begin_write(&mut self, key: usize, bytes: Vec<u8>, replaces: bool) -> WriteId {
         let write =
             Write { bytes, replaces, began: self.moment(), acknowledged: NEVER, settled: NEVER, is_refused: false };
@@ -93,6 +113,13 @@ impl Checker {
 
     pub fn bytes(&self, WriteId(key, index): WriteId) -> &[u8] {
         &self.keys[key].writes[index].bytes
+    }
+
+    /// A put whose commit is refused as one to try again may have been recorded on a holder that comes back.
+    pub fn end_commit(&mut self, write: WriteId, outcome: Result<(), Refusal>) {
+        if outcome != Err(Refusal::Again) {
+            self.end_write(write, outcome);
+        }
     }
 
     pub fn end_write(&mut self, WriteId(key, index): WriteId, outcome: Result<(), Refusal>) {
@@ -111,7 +138,8 @@ impl Checker {
             self.absent(key, began);
             // Of two puts that both won, the earlier value must have gone in between.
             let winners = self.keys[key].writes.iter().filter(|write| !write.replaces && write.acknowledged != NEVER);
-            if winners.map(|write| write.began).max().is_some_and(|other| !self.may_be_gone(key, other.min(began))) {
+            let first = winners.map(|write| write.began).max().map(|other| other.min(began));
+            if first.is_some_and(|first| self.keys[key].hidden < first && !self.may_be_gone(key, first)) {
                 self.fail(9, format!("two puts of k{key} both came first"));
             }
         }
@@ -179,7 +207,8 @@ impl Checker {
     /// A call that began at `began` has not found the key.
     pub fn absent(&mut self, key: usize, began: Moment) {
         let earlier = self.keys[key].writes.iter().filter(|write| write.acknowledged < began);
-        if earlier.map(|write| write.began).max().is_some_and(|put| !self.may_be_gone(key, put)) {
+        let put = earlier.map(|write| write.began).max();
+        if self.keys[key].hidden < began && put.is_some_and(|put| !self.may_be_gone(key, put)) {
             self.fail(9, format!("k{key} is missing, though it was not removed or evicted and has a holder"));
         }
     }
@@ -189,7 +218,9 @@ impl Checker {
         let History { writes, removes, .. } = &self.keys[key];
         let writes = writes.iter().filter(|write| write.acknowledged < began).map(|write| write.began);
         let removes = removes.iter().filter(|it| it.is_acknowledged && it.ended < began).map(|remove| remove.began);
-        writes.chain(removes).max().unwrap_or(0)
+        let (ceased, until) = self.was_unwitnessed;
+        let unwitnessed = if began < ceased { until.max(self.unwitnessed) } else { self.unwitnessed };
+        writes.chain(removes).filter(|change| *change > unwitnessed).max().unwrap_or(0)
     }
 
     fn may_be_gone(&mut self, key: usize, put: Moment) -> bool {
@@ -197,7 +228,7 @@ impl Checker {
             return true;
         } else if self.keys[key].lost > put {
             self.see("a miss after all holders were lost");
-        } else if self.evicted > put && key >= self.pinned_keys {
+        } else if self.evicted > put && (key >= self.pinned_keys || self.keys[key].was_in_parts) {
             self.see("a miss after an eviction");
         } else {
             return false;

@@ -113,6 +113,7 @@ impl World {
             replicas: self.random.u8(1..=self.plan.most_replicas),
             pin: if is_pinned { Pin::Hard } else { [Pin::None, Pin::None, Pin::Soft][self.random.usize(..3)] },
             replace,
+            unpin: self.random.bool(),
             prefer: vec![format!("h{}", self.random.u8(..8))],
             host: format!("host{client}"),
             avoid: vec![format!("h{}", self.random.u8(..40))],
@@ -209,7 +210,7 @@ impl World {
                     if outcome == Err(Refusal::Exists) {
                         self.checker.see("a put that lost a race");
                     }
-                    self.checker.end_write(*write, outcome);
+                    self.checker.end_commit(*write, outcome);
                 }
                 None
             }
@@ -223,6 +224,17 @@ impl World {
                 removes.iter().for_each(|remove| self.checker.end_remove(*remove, true));
                 None
             }
+            (Phase::Removing(_), Response::Page { next: Some(cursor), .. }) => {
+                let pattern = key_names(&call.keys).join("|");
+                self.tell_master(id, ToMaster::Ask(Request::Scan { pattern, from: Some(cursor), remove: true }));
+                self.clients[id].call = Some(call);
+                return;
+            }
+            (Phase::Removing(removes), Response::Unsaved(_)) => {
+                removes.iter().for_each(|remove| self.checker.end_remove(*remove, false));
+                None
+            }
+            (Phase::Committing(_), Response::Unsaved(_)) => None,
             (_, response) => panic!("an answer that does not fit its question: {response:?}"),
         };
         if let Some(phase) = next {

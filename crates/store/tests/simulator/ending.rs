@@ -2,12 +2,20 @@
 
 use polyrail_store::Status;
 
+use crate::faults::LONGEST_FAULT;
 use crate::world::{SECOND, World};
 
 impl World {
     pub fn check_ending(&mut self) {
-        let faults_over = self.now + 6 * SECOND;
-        self.expect("the store mends itself", |world| world.now >= faults_over && world.is_mended());
+        self.run_until(self.now + LONGEST_FAULT + 3 * SECOND, |_| false);
+        // An operator restarts each holder that the master cannot vouch for.
+        for id in 0..self.holders.len() {
+            if self.holders[id].is_alive && self.holders[id].is_refused {
+                self.end_holder(id, false);
+                self.start_holder(self.holders[id].name);
+            }
+        }
+        self.expect("the store mends itself", World::is_mended);
 
         let keys: Vec<_> = (0..self.plan.keys).collect();
         self.hang_up_client(0);

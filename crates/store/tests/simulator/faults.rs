@@ -3,10 +3,14 @@
 use crate::network::Way;
 use crate::world::{Event, Node, PATIENCE, SECOND, Time, World};
 
+pub const LONGEST_FAULT: Time = 12 * SECOND;
+
 #[derive(Clone, Copy, Debug)]
 pub enum Fault {
     MasterDies,
+    MasterLosesItsState,
     MasterIsDeposed,
+    MastersDiskIsFull,
     MasterPauses,
     MasterIsIsolated,
     HolderPauses,
@@ -14,6 +18,7 @@ pub enum Fault {
     HolderLosesMaster,
     HolderDies,
     HolderLeaves,
+    HolderLeavesWithObjects,
     HolderMounts,
     HolderDrains,
     HolderUnmounts,
@@ -26,10 +31,13 @@ pub enum Fault {
 
 impl Fault {
     /// The more telling are here twice.
-    pub const ALL: [Fault; 21] = [
+    pub const ALL: [Fault; 25] = [
         Fault::MasterDies,
         Fault::MasterDies,
+        Fault::MasterLosesItsState,
+        Fault::MasterLosesItsState,
         Fault::MasterIsDeposed,
+        Fault::MastersDiskIsFull,
         Fault::MasterPauses,
         Fault::MasterIsIsolated,
         Fault::HolderPauses,
@@ -38,6 +46,7 @@ impl Fault {
         Fault::HolderLosesMaster,
         Fault::HolderDies,
         Fault::HolderLeaves,
+        Fault::HolderLeavesWithObjects,
         Fault::HolderMounts,
         Fault::HolderDrains,
         Fault::HolderDrains,
@@ -54,11 +63,11 @@ impl Fault {
 impl World {
     pub fn inject_fault(&mut self) {
         let Some(&fault) = self.random.choice(&self.plan.faults).filter(|_| !self.is_calm) else { return };
-        let longest = if self.random.u8(..3) == 0 { 6 * SECOND } else { SECOND };
+        let longest = [SECOND, SECOND, SECOND, 6 * SECOND, 6 * SECOND, LONGEST_FAULT][self.random.usize(..6)];
         let (lasting, next) = (self.random.u64(..longest), self.random.u64(..SECOND));
         self.after(next, Event::Fault);
 
-        let master = self.leader().map(|_| self.masters.len() - 1);
+        let master = self.leading();
         let holders: Vec<_> = (0..self.holders.len()).filter(|holder| self.holders[*holder].is_alive).collect();
         let (holder, client) = (self.random.choice(holders), self.random.usize(..self.clients.len()));
         let link =
@@ -68,12 +77,23 @@ impl World {
         ));
 
         let until = self.now + lasting;
+        self.note_fault();
         match (fault, master, holder, link) {
             (Fault::MasterDies, Some(master), ..) => {
                 self.kill_master(master);
                 self.after(lasting / 4, Event::StartMaster);
             }
+            (Fault::MasterLosesItsState, Some(master), ..) => {
+                self.change_disk();
+                self.kill_master(master);
+                self.after(lasting / 4, Event::StartMaster);
+            }
+            (Fault::MastersDiskIsFull, Some(master), ..) => self.masters[master].disk_full_until = until,
             (Fault::MasterIsDeposed, Some(master), ..) => {
+                if !self.plan.is_elected {
+                    // Without etcd this is a second master, with a state of its own.
+                    self.change_disk();
+                }
                 self.masters[master].is_deposed = true;
                 for holder in 0..self.holders.len() {
                     if let Some(link) = self.holders[holder].link.filter(|_| self.random.u8(..4) > 0) {
@@ -81,7 +101,9 @@ impl World {
                         self.cut(link);
                     }
                 }
-                self.after(SECOND + lasting / 2, Event::KillMaster(master));
+                let is_used_again = !self.plan.is_elected && self.random.bool();
+                let end = if is_used_again { Event::SwitchBack(master) } else { Event::KillMaster(master) };
+                self.after(SECOND + lasting / 2, end);
                 self.after(next / 4, Event::StartMaster);
             }
             (Fault::MasterPauses, Some(master), ..) => self.masters[master].trouble.paused = until,
@@ -118,6 +140,10 @@ impl World {
                 let name = holder.name;
                 self.end_holder(id, matches!(fault, Fault::HolderLeaves));
                 return self.after(lasting, Event::StartHolder(name));
+            }
+            Fault::HolderLeavesWithObjects => {
+                self.leave_with_objects(id);
+                self.after(lasting, Event::ReturnHolder(id));
             }
             Fault::HolderMounts => return self.mount(id),
             Fault::HolderDrains | Fault::HolderUnmounts if !mounts.is_empty() => {

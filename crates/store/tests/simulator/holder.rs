@@ -3,15 +3,19 @@
 use std::collections::BTreeMap;
 
 use polyrail_store::Version;
-use polyrail_store::internal::wire::{Fetch, FromMaster, MountState};
-use polyrail_store::internal::{self, Ledger, Memory};
+use polyrail_store::internal::wire::{Command, Fetch, FromMaster, MountState};
+use polyrail_store::internal::{self, Identity, Ledger, Memory};
 
 use crate::transfer::{Owner, Step, Transfer, reading};
-use crate::world::{Event, Node, PATIENCE, TICK, Time, Trouble, World};
+use crate::world::{Event, Node, PATIENCE, Sabotage, TICK, Time, Trouble, World};
 
 pub struct Holder {
     pub name: usize,
     pub is_alive: bool,
+    /// It has left in good order with its objects, as a holder with a disk does.
+    pub has_left: bool,
+    /// The last master that it asked would not have it.
+    pub is_refused: bool,
     pub ledger: Ledger,
     pub memory: Lent,
     pub trouble: Trouble,
@@ -20,6 +24,8 @@ pub struct Holder {
     /// Until when a master had cause to doubt it, and when the leader last heard from it.
     pub suspect_until: Time,
     pub last_heard: Time,
+    /// When it last began a report.
+    pub reported_at: Time,
     heard_master_at: Time,
     mounts_ever: u64,
 }
@@ -67,13 +73,22 @@ impl World {
         self.holders.push(Holder {
             name,
             is_alive: true,
-            ledger: Ledger::new(format!("h{name}"), format!("host{}", name % 3), opaque(id as u64), opaque(id as u64)),
+            has_left: false,
+            is_refused: false,
+            ledger: Ledger::new(Identity {
+                name: format!("h{name}"),
+                host: format!("host{name}"),
+                machine: format!("machine{}", name % 3),
+                card: opaque(id as u64),
+                stamps: opaque(id as u64),
+            }),
             memory: Lent::default(),
             trouble: Trouble::default(),
             link: None,
             member: None,
             suspect_until: 0,
             last_heard: 0,
+            reported_at: 0,
             heard_master_at: 0,
             mounts_ever: 0,
         });
@@ -87,7 +102,7 @@ impl World {
         holder.mounts_ever += 1;
         let (mount, window) = (holder.mounts_ever, opaque(0));
         holder.memory.mounts.insert(mount, Mount { bytes: vec![0; len], window: 0, is_draining: false });
-        holder.ledger.mount(MountState { id: mount, len: len as u64, data: opaque(mount), window, draining: false });
+        holder.ledger.mount(MountState { id: mount, len: len as u64, data: opaque(mount), window, drain: None });
         self.flush_holder(id);
     }
 
@@ -114,11 +129,19 @@ impl World {
             self.flush_holder(id);
         }
         self.holders[id].is_alive = false;
+        self.note_death(id);
         match self.holders[id].link.take() {
             Some(link) if says_goodbye => self.send_up(link, None),
             Some(link) => self.cut(link),
             None => {}
         }
+    }
+
+    pub fn leave_with_objects(&mut self, id: usize) {
+        self.holders[id].ledger.leave_with_objects();
+        self.flush_holder(id);
+        self.hang_up_holder(id);
+        self.holders[id].has_left = true;
     }
 
     pub fn tick_holder(&mut self, id: usize) {
@@ -129,6 +152,7 @@ impl World {
             self.hang_up_holder(id);
         }
         if self.holders[id].link.is_none()
+            && !self.holders[id].has_left
             && let Some(link) = self.dial(Node::Holder(id))
         {
             let holder = &mut self.holders[id];
@@ -140,7 +164,7 @@ impl World {
         self.after(delay, Event::Tick(Node::Holder(id)));
     }
 
-    fn hang_up_holder(&mut self, id: usize) {
+    pub fn hang_up_holder(&mut self, id: usize) {
         if let Some(link) = self.holders[id].link.take() {
             self.holders[id].ledger.disconnected();
             self.send_up(link, None);
@@ -152,11 +176,34 @@ impl World {
         if holder.link != Some(link) {
             return;
         }
-        let Some(message) = message else { return self.hang_up_holder(id) };
+        let Some(mut message) = message else { return self.hang_up_holder(id) };
         holder.heard_master_at = self.now;
-        let member = if let FromMaster::Welcome { membership, .. } = &message { Some(membership.member) } else { None };
+        let mut welcome = None;
+        match &mut message {
+            FromMaster::Welcome { membership, report: true } => welcome = Some(membership.member),
+            FromMaster::Commands { commands, .. } => {
+                for command in commands {
+                    match command {
+                        Command::Drop { slot } => self.note_drop(id, *slot),
+                        Command::Keep { changes, .. } if self.lacks(Sabotage::ChangesNotKeptByHolders) => {
+                            changes.clear()
+                        }
+                        _ => {}
+                    }
+                }
+            }
+            _ => {}
+        }
+        let holder = &mut self.holders[id];
         let stays = holder.ledger.receive(message, &mut holder.memory);
-        holder.member = member.filter(|_| stays).or(holder.member);
+        if stays && welcome.is_some() {
+            if holder.member.is_some() && holder.ledger.records().next().is_some() {
+                self.checker.see("a holder that returned with objects");
+            }
+            holder.member = welcome;
+            holder.is_refused = false;
+            holder.reported_at = self.now;
+        }
         self.flush_holder(id);
         if !stays {
             self.hang_up_holder(id);
@@ -187,7 +234,10 @@ impl World {
                 internal::Event::Drained(mount, _) if self.holders[id].memory.mounts.contains_key(&mount) => {
                     self.unmount(id, mount, true)
                 }
-                internal::Event::Expelled => self.checker.see("a holder that learnt of its expulsion"),
+                internal::Event::Refused(why) if why.contains("another master") => {
+                    self.checker.see("a holder that was refused");
+                    self.holders[id].is_refused = true;
+                }
                 _ => {}
             }
         }

@@ -9,6 +9,7 @@ mod holder;
 mod losses;
 mod master;
 mod network;
+mod revivals;
 mod transfer;
 mod world;
 
@@ -17,14 +18,20 @@ use world::{Sabotage, World};
 
 const SEEDS: u64 = 400;
 
-const HARD_CASES: [&str; 16] = [
+const HARD_CASES: [&str; 22] = [
     "a connection that lost messages",
     "a deposed master that a holder reached",
     "a drain that left objects behind",
     "a drain that moved pieces",
     "a fetch that failed",
     "a hit during a recovery",
-    "a holder that learnt of its expulsion",
+    "a holder that returned with objects",
+    "a holder that was refused",
+    "a record too long for the state",
+    "a return to an earlier master",
+    "a state that could not be saved",
+    "a witness that reached a master without the state",
+    "an object dropped in doubt",
     "a late write stopped by a fence",
     "a miss after all holders were lost",
     "a miss after an eviction",
@@ -94,6 +101,21 @@ fn without_its_lease_a_deposed_master_serves_what_was_replaced() {
 #[test]
 fn without_a_durable_expulsion_a_removed_object_returns() {
     assert_caught(Sabotage::ExpulsionsForgotten, 8, "removed or replaced");
+}
+
+#[test]
+fn without_the_changes_in_the_state_a_removed_object_returns() {
+    assert_caught(Sabotage::ChangesNotSaved, 8, "removed or replaced");
+}
+
+#[test]
+fn without_the_changes_on_the_holders_a_removed_object_returns() {
+    assert_caught(Sabotage::ChangesNotKeptByHolders, 8, "removed or replaced");
+}
+
+#[test]
+fn a_master_that_doubts_every_absent_holder_loses_objects() {
+    assert_caught(Sabotage::AbsenceTakenForOverflow, 9, "dropped in doubt");
 }
 
 #[test]

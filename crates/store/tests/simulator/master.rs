@@ -2,53 +2,125 @@
 
 use std::time::Duration;
 
-use polyrail_store::internal::wire::{Command, FromMaster, ToMaster};
-use polyrail_store::internal::{Action, Config, Directory, Durable, Member};
+use polyrail_store::internal::wire::{FromMaster, Response, ToMaster};
+use polyrail_store::internal::{Action, Config, Directory, Durable, RecordLimits};
 
-use crate::world::{Event, MILLISECOND, Node, SECOND, Sabotage, TICK, Trouble, World};
+use crate::world::{Event, MILLISECOND, Node, SECOND, Sabotage, TICK, Time, Trouble, World};
 
 pub struct Master {
     /// `None` once it has died.
     pub directory: Option<Directory>,
-    /// It has lost its lease. It can save nothing and answers no client, but may still reach holders.
+    /// No client uses it any more. One that was elected has lost its lease, and can save nothing, but may still reach
+    /// holders. One that runs alone goes on as if it led.
     pub is_deposed: bool,
     pub trouble: Trouble,
+    /// Its disk takes no writes until then.
+    pub disk_full_until: Time,
+    pub cluster: u64,
+    is_working: bool,
     evictions: u64,
+    doubts: u64,
 }
 
-/// The state file, or etcd.
-#[derive(Default)]
+/// A state file, or the key in etcd.
 pub struct Disk {
     pub durable: Durable,
+    /// The last master to begin with it.
+    owner: Option<usize>,
     revision: u64,
-    expelled: Vec<Member>,
+}
+
+impl Disk {
+    pub fn new(cluster: u64) -> Disk {
+        Disk { durable: Durable { cluster, ..Durable::default() }, owner: None, revision: 0 }
+    }
 }
 
 impl World {
+    pub fn leading(&self) -> Option<usize> {
+        self.masters.iter().rposition(|master| !master.is_deposed && master.directory.is_some())
+    }
+
     pub fn leader(&self) -> Option<&Directory> {
-        self.masters.last().filter(|master| !master.is_deposed)?.directory.as_ref()
+        self.masters[self.leading()?].directory.as_ref()
     }
 
     pub fn start_master(&mut self) {
-        let forgets_expulsions = self.lacks(Sabotage::ExpulsionsForgotten);
-        let Disk { durable, revision, expelled } = &mut self.disk;
-        (durable.cluster, durable.epoch, *revision) = (7, durable.epoch + 1, 0);
-        if forgets_expulsions {
-            durable.members.append(expelled);
+        let (id, clock) = (self.masters.len(), 1 + self.now / MILLISECOND);
+        let sabotage = self.sabotage;
+        let disk = self.disks.last_mut().expect("there is always a disk");
+        let is_blank = disk.owner.replace(id).is_none();
+        disk.revision = 0;
+        disk.durable.epoch = clock.max(disk.durable.epoch + 1);
+        match sabotage {
+            Some(Sabotage::ExpulsionsForgotten) => disk.durable.members.iter_mut().for_each(|it| it.absence = None),
+            Some(Sabotage::ChangesNotSaved) => disk.durable.changes.listed.clear(),
+            Some(Sabotage::AbsenceTakenForOverflow) => {
+                disk.durable.members.iter_mut().flat_map(|it| &mut it.absence).for_each(|it| it.is_recorded = false)
+            }
+            _ => {}
         }
+        let durable = disk.durable.clone();
+        let roomy = RecordLimits { saved: 1 << 16, saved_alone: 1 << 16, ..RecordLimits::default() };
         let config = Config {
             holder_timeout: Duration::from_secs(3),
             writer_timeout: Duration::from_secs(1),
             soft_pin: Duration::from_secs(2),
+            lease: Duration::from_millis(700),
             max_objects: self.plan.max_objects,
-            seed: self.random.u64(..),
+            is_elected: self.plan.is_elected,
+            record: self.plan.record.unwrap_or(roomy),
+            steps_per_turn: self.plan.steps_per_turn,
             ..Config::default()
         };
-        let directory = Some(Directory::new(config, self.disk.durable.clone(), self.clock()));
-        self.trace(format_args!("Master({}) starts with {:?}", self.masters.len(), self.disk.durable));
-        self.masters.push(Master { directory, is_deposed: false, trouble: Trouble::default(), evictions: 0 });
+        self.trace(format_args!("Master({id}) starts with {durable:?}"));
+        self.masters.push(Master {
+            cluster: durable.cluster,
+            directory: Some(Directory::new(config, durable, is_blank && id > 0, self.clock())),
+            is_deposed: false,
+            trouble: Trouble::default(),
+            disk_full_until: 0,
+            is_working: false,
+            evictions: 0,
+            doubts: 0,
+        });
         self.checker.change_master();
-        self.tick_master(self.masters.len() - 1);
+        self.tick_master(id);
+    }
+
+    /// The next master begins with no state.
+    pub fn change_disk(&mut self) {
+        self.note_change_of_state();
+        self.disks.push(Disk::new(self.disks.len() as u64 + 1));
+    }
+
+    /// Ends the leader, and has the clients use an earlier master that ran alone, with the state that it has kept.
+    pub fn switch_back(&mut self, master: usize) {
+        let Some(leader) = self.leading() else { return self.kill_master(master) };
+        self.trace(format_args!("the clients go back to Master({master})"));
+        self.note_change_of_state();
+        self.kill_master(leader);
+        let disk = self.disks.iter().position(|disk| disk.owner == Some(master)).expect("it has a disk of its own");
+        let disk = self.disks.remove(disk);
+        self.disks.push(disk);
+        self.checker.change_master();
+        self.checker.see("a return to an earlier master");
+        for link in 0..self.links.len() {
+            if self.links[link].master == master && matches!(self.links[link].caller, Node::Client(_)) {
+                self.master_receives(master, link, None);
+            }
+        }
+        if self.random.bool() {
+            self.kill_master(master);
+            return self.start_master();
+        }
+        self.masters[master].is_deposed = false;
+        self.drive(master, |_, _| {});
+    }
+
+    pub fn work(&mut self, master: usize) {
+        self.masters[master].is_working = false;
+        self.drive(master, Directory::work);
     }
 
     pub fn kill_master(&mut self, master: usize) {
@@ -95,38 +167,44 @@ impl World {
         is_deposed && matches!(link.caller, Node::Client(_)) && !self.lacks(Sabotage::DeposedMasterAnswers)
     }
 
-    /// A write lands unless a later master has begun, even if its own master has died meanwhile.
+    /// A write lands unless a later master has begun with that disk, even if its own master has died meanwhile.
     pub fn save(&mut self, master: usize, revision: u64, durable: Durable) {
-        if durable.epoch != self.disk.durable.epoch || revision < self.disk.revision {
+        let Some(disk) = self.disks.iter().position(|disk| disk.owner == Some(master)) else { return };
+        if revision < self.disks[disk].revision {
             return;
+        } else if self.now < self.masters[master].disk_full_until {
+            self.checker.see("a state that could not be saved");
+            self.after(2 * TICK, Event::Saved { master, revision, durable });
+            return self.drive(master, |directory, now| directory.not_persisted(now, "the disk is full".into()));
         }
         self.trace(format_args!("Master({master}) has saved {durable:?}"));
-        self.disk.revision = revision;
-        for member in std::mem::replace(&mut self.disk.durable, durable).members {
-            if !self.disk.durable.members.contains(&member) {
-                self.note_expulsion(member.id);
-                self.disk.expelled.push(member);
-            }
+        if durable.changes.unlisted_until.is_some() {
+            self.checker.see("a record too long for the state");
         }
+        self.disks[disk].revision = revision;
+        self.disks[disk].durable = durable;
         self.drive(master, |directory, now| directory.persisted(now, revision));
     }
 
     fn drive(&mut self, master: usize, call: impl FnOnce(&mut Directory, Duration)) {
         let now = self.clock();
-        let Master { directory: Some(directory), evictions, .. } = &mut self.masters[master] else { return };
+        let Some(directory) = &mut self.masters[master].directory else { return };
         call(directory, now);
+        let (has_work, counters) = (directory.has_work(), directory.counters().clone());
         let actions: Vec<_> = std::iter::from_fn(|| directory.poll()).collect();
-        let is_drop = |command: &Command| matches!(command, Command::Drop { .. });
-        let may_follow_eviction = |action: &Action| match action {
-            Action::Send(_, FromMaster::Commands { commands, .. }) => commands.iter().any(is_drop),
-            Action::Send(_, message) => matches!(message, FromMaster::Answer { .. }),
-            _ => false,
-        };
-        if !self.plan.is_roomy && actions.iter().any(may_follow_eviction) {
-            let count = directory.status().evictions;
-            if std::mem::replace(evictions, count) != count {
-                self.checker.evict();
-            }
+        if has_work && !std::mem::replace(&mut self.masters[master].is_working, true) {
+            let delay = self.latency();
+            self.after(delay, Event::Work(master));
+        }
+        if self.leading() == Some(master) {
+            self.note_hidden_keys();
+            self.note_arrivals();
+        }
+        if std::mem::replace(&mut self.masters[master].evictions, counters.evictions) != counters.evictions {
+            self.checker.evict();
+        }
+        if std::mem::replace(&mut self.masters[master].doubts, counters.dropped_in_doubt) != counters.dropped_in_doubt {
+            self.note_doubt(master);
         }
         actions.into_iter().for_each(|action| self.act(master, action));
     }
@@ -139,6 +217,9 @@ impl World {
                 if let FromMaster::Commands { before, commands } = &message {
                     commands.iter().for_each(|command| self.note_command(command));
                     issued = Some(before + commands.len() as u64).filter(|_| !commands.is_empty());
+                }
+                if matches!(message, FromMaster::Answer { response: Response::Done(_) | Response::Page { .. }, .. }) {
+                    self.note_answer();
                 }
                 self.send_down(link as usize, Some(message));
                 if let Some(issued) = issued.filter(|_| self.lacks(Sabotage::AppliedTakenForGranted)) {

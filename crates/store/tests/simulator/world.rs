@@ -5,7 +5,7 @@ use std::fmt::Arguments;
 use std::time::Duration;
 
 use fastrand::Rng;
-use polyrail_store::internal::Durable;
+use polyrail_store::internal::{Durable, RecordLimits};
 
 use crate::checker::Checker;
 use crate::client::Client;
@@ -14,6 +14,7 @@ use crate::holder::Holder;
 use crate::losses::Losses;
 use crate::master::{Disk, Master};
 use crate::network::{Link, Way};
+use crate::revivals::Revivals;
 use crate::transfer::Transfer;
 
 /// Microseconds.
@@ -23,7 +24,7 @@ pub const SECOND: Time = 1000 * MILLISECOND;
 pub const TICK: Time = 100 * MILLISECOND;
 /// The silence after which clients and holders hang up on a master.
 pub const PATIENCE: Time = 900 * MILLISECOND;
-const FAULTS_END: Time = 10 * SECOND;
+const FAULTS_END: Time = 12 * SECOND;
 
 /// A safeguard to leave out, to show that the checker notices.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -34,6 +35,9 @@ pub enum Sabotage {
     DeposedMasterAnswers,
     ExpulsionsForgotten,
     AppliedTakenForGranted,
+    ChangesNotSaved,
+    ChangesNotKeptByHolders,
+    AbsenceTakenForOverflow,
 }
 
 /// A process. One that starts again gets a new number.
@@ -58,8 +62,16 @@ pub enum Event {
     Deliver(usize, Way),
     Step(Box<Transfer>),
     Think(usize),
-    Saved { master: usize, revision: u64, durable: Durable },
+    Saved {
+        master: usize,
+        revision: u64,
+        durable: Durable,
+    },
+    Work(usize),
     StartMaster,
+    /// Every caller turns to the master that was left behind.
+    SwitchBack(usize),
+    ReturnHolder(usize),
     KillMaster(usize),
     StartHolder(usize),
     Fault,
@@ -74,6 +86,12 @@ pub struct Plan {
     pub most_replicas: u8,
     pub max_objects: usize,
     pub think: Time,
+    /// Small ones make the record of changes overflow, which excuses dropping what is in doubt.
+    pub record: Option<RecordLimits>,
+    /// Whether masters take turns through etcd, rather than running alone.
+    pub is_elected: bool,
+    /// A few make the master take its long jobs in many turns.
+    pub steps_per_turn: u64,
     pub faults: Vec<Fault>,
 }
 
@@ -85,12 +103,14 @@ pub struct World {
     /// Faults and new calls have ceased.
     pub is_calm: bool,
     pub masters: Vec<Master>,
-    pub disk: Disk,
+    /// The last is the leader's.
+    pub disks: Vec<Disk>,
     pub holders: Vec<Holder>,
     pub clients: Vec<Client>,
     pub links: Vec<Link>,
     pub checker: Checker,
     pub losses: Losses,
+    pub revivals: Revivals,
     pub scheduled: u64,
     events: BTreeMap<(Time, u64), Event>,
     is_traced: bool,
@@ -107,6 +127,15 @@ impl World {
             most_replicas: random.u8(1..=3),
             max_objects: if is_roomy || random.u8(..8) > 0 { 1000 } else { 6 },
             think: random.u64(50..300) * MILLISECOND,
+            record: (random.u8(..3) == 0).then(|| RecordLimits {
+                changes: random.usize(2..30),
+                patterns: random.usize(1..5),
+                saved: random.usize(..4),
+                saved_alone: random.usize(4..8),
+                for_strangers: random.usize(1..40),
+            }),
+            is_elected: random.bool(),
+            steps_per_turn: if random.bool() { 1 << 20 } else { random.u64(1000..5000) },
             faults: Fault::ALL.into_iter().filter(|_| random.bool()).collect(),
         };
         World {
@@ -117,11 +146,12 @@ impl World {
             sabotage,
             is_calm: false,
             masters: Vec::new(),
-            disk: Disk::default(),
+            disks: vec![Disk::new(1)],
             holders: Vec::new(),
             clients: Vec::new(),
             links: Vec::new(),
             losses: Losses::default(),
+            revivals: Revivals::default(),
             scheduled: 0,
             events: BTreeMap::new(),
             is_traced,
@@ -162,7 +192,7 @@ impl World {
         let possible_at = match &event {
             Event::Tick(node) => self.trouble(*node).paused,
             Event::Think(client) => self.clients[*client].trouble.paused,
-            Event::Saved { master, .. } => self.masters[*master].trouble.paused,
+            Event::Saved { master, .. } | Event::Work(master) => self.masters[*master].trouble.paused,
             Event::Deliver(link, way) => self.deliverable_at(*link, *way),
             Event::Step(transfer) => self.reachable_at(transfer),
             _ => 0,
@@ -178,7 +208,10 @@ impl World {
             Event::Step(transfer) => self.step(transfer),
             Event::Think(client) => self.think(client),
             Event::Saved { master, revision, durable } => self.save(master, revision, durable),
+            Event::Work(master) => self.work(master),
             Event::StartMaster => self.start_master(),
+            Event::SwitchBack(master) => self.switch_back(master),
+            Event::ReturnHolder(holder) => self.holders[holder].has_left = false,
             Event::KillMaster(master) => self.kill_master(master),
             Event::StartHolder(name) => self.start_holder(name),
             Event::Fault => self.inject_fault(),
@@ -202,6 +235,10 @@ impl World {
             Node::Holder(holder) => &mut self.holders[holder].trouble,
             Node::Client(client) => &mut self.clients[client].trouble,
         }
+    }
+
+    pub fn disk(&self) -> &Disk {
+        self.disks.last().expect("there is always a disk")
     }
 
     pub fn clock(&self) -> Duration {

@@ -3,7 +3,6 @@
 use std::thread;
 use std::time::Duration;
 
-use polyrail::Settings;
 use polyrail_lab::{Cut, Lab, Layout, Node, UNSHAPED, eventually};
 use polyrail_store::ErrorKind::{NotFound, TimedOut, Unreachable};
 use polyrail_store::{Master, Store};
@@ -173,11 +172,15 @@ fn replicas_lie_on_different_hosts_and_reads_leave_one_that_is_blackholed() {
     let [home, far, lost] = [(); 3].map(|()| lab.host(Layout::Routed, &[UNSHAPED]));
     let (master, address) = (Node::<Option<Master>>::on(&home), format!("{}:50051", home.address(0)));
     let recipe = Recipe { address: address.clone(), holder_timeout: Some(HOLDER_TIMEOUT), ..Recipe::in_memory() };
-    master.call(recipe, |master, recipe| *master = Some(Master::start(recipe.options()).unwrap()));
+    master.call(recipe, |master, recipe| {
+        let mut options = recipe.options();
+        options.token = with_token().token;
+        *master = Some(Master::start(options).unwrap());
+    });
     let join = |host, name: &str, size: usize| {
         let node = Node::<Remote>::on(host);
         node.call((address.clone(), name.to_owned(), size), |remote, (master, name, size)| {
-            let store = Store::builder(master).name(name).settings(Settings::default()).connect().unwrap();
+            let store = Store::builder(master).name(name).settings(with_token()).connect().unwrap();
             remote.mounts.extend((size > 0).then(|| store.mount(size).unwrap()));
             remote.store = Some(store);
         });

@@ -5,6 +5,7 @@ mod access;
 mod bad_input;
 mod election;
 mod eviction;
+mod formats;
 mod holders;
 mod monitoring;
 mod mounts;
@@ -13,7 +14,6 @@ mod placement;
 mod protocol;
 mod proxy;
 mod races;
-mod released;
 mod restarts;
 mod rig;
 #[path = "../common/servers.rs"]

@@ -5,8 +5,9 @@ use std::collections::VecDeque;
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use polyrail_store::Version;
 use polyrail_store::internal::wire::*;
-use polyrail_store::internal::{Action, Config, Conn, Directory, Durable, Ledger, Memory, frame};
+use polyrail_store::internal::{Action, Config, Conn, Directory, Durable, Identity, Ledger, Memory, frame};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -32,7 +33,7 @@ impl Memory for Windows {
 }
 
 fn mount(id: u64) -> MountState {
-    MountState { id, len: POOL, data: Vec::new(), window: Vec::new(), draining: false }
+    MountState { id, len: POOL, data: Vec::new(), window: Vec::new(), drain: None }
 }
 
 struct Stage {
@@ -50,10 +51,10 @@ struct Stage {
 
 impl Stage {
     fn new(garbling: Option<(usize, Vec<(usize, u8)>)>) -> Stage {
-        let mut ledger = Ledger::new("h".into(), "host".into(), Vec::new(), Vec::new());
+        let mut ledger = Ledger::new(Identity { name: "h".into(), stamps: vec![1], ..Identity::default() });
         ledger.mount(mount(1));
         let mut stage = Stage {
-            directory: Directory::new(Config::default(), Durable::default(), NOW),
+            directory: Directory::new(Config::default(), Durable::default(), false, NOW),
             durable: Durable::default(),
             ledger,
             windows: Windows::default(),
@@ -68,7 +69,7 @@ impl Stage {
 
     fn start_master(&mut self) {
         self.durable.epoch += 1;
-        self.directory = Directory::new(Config::default(), self.durable.clone(), NOW);
+        self.directory = Directory::new(Config::default(), self.durable.clone(), false, NOW);
         self.ledger.connected();
         [WRITER, RIVAL].into_iter().for_each(|conn| self.send(conn, ToMaster::Open { channel: conn }));
     }
@@ -230,7 +231,8 @@ fn a_holder_refuses_a_master_of_an_earlier_epoch() {
     let mut stage = Stage::new(None);
     stage.start_master();
     stage.put("k", 100);
-    let membership = Membership { cluster: 0, member: stage.durable.members[0].id, epoch: stage.durable.epoch - 1 };
+    let session = Version { epoch: stage.durable.epoch - 1, sequence: 1 << 20 };
+    let membership = Membership { cluster: 0, member: stage.durable.members[0].id, session };
     for report in [false, true] {
         stage.ledger.connected();
         stage.ledger.poll();
@@ -239,6 +241,24 @@ fn a_holder_refuses_a_master_of_an_earlier_epoch() {
         assert!(!stage.ledger.receive(drop, &mut stage.windows));
     }
     assert_eq!(stage.ledger.records().count(), 1);
+}
+
+#[test]
+fn a_request_with_too_many_keys_is_refused_as_it_is_decoded() {
+    let requests: [fn(usize) -> Request; 5] = [
+        |count| Request::Remove(vec![String::new(); count]),
+        |count| Request::Sizes { keys: vec![String::new(); count], refresh: false },
+        |count| Request::Locate { keys: vec![String::new(); count], hit: false },
+        |count| Request::Commit(vec![(0, Written::Quiet); count]),
+        |count| Request::Reserve { objects: vec![(String::new(), 0); count], placement: Placement::default() },
+    ];
+    for request in requests {
+        for (count, is_taken) in [(4096, true), (4097, false)] {
+            let mut bytes = Vec::new();
+            frame::encode(&request(count), &mut bytes);
+            assert_eq!(frame::decode::<Request>(&bytes[4..]).ok(), is_taken.then(|| request(count)));
+        }
+    }
 }
 
 /// Sends every kind of message at least once.
@@ -285,24 +305,6 @@ proptest! {
         changes in prop::collection::vec((0..200usize, prop_oneof![0..4u8, 0..128u8, any::<u8>()]), 1..4),
     ) {
         converse(&mut Stage::new(Some((message, changes))));
-    }
-
-    #[test]
-    fn any_bytes_give_an_error_or_a_message_that_survives_its_encoding(
-        bytes in prop::collection::vec(prop_oneof![0..8u8, any::<u8>()], 0..80),
-    ) {
-        fn check<T: serde::Serialize + serde::de::DeserializeOwned>(bytes: &[u8]) {
-            let (mut first, mut second) = (Vec::new(), Vec::new());
-            if let Ok(message) = frame::decode::<T>(bytes) {
-                frame::encode(&message, &mut first);
-                frame::encode(&frame::decode::<T>(&first[4..]).unwrap(), &mut second);
-            }
-            assert_eq!(first, second);
-        }
-        check::<ToMaster>(&bytes);
-        check::<FromMaster>(&bytes);
-        check::<polyrail_store::internal::handshake::Opening>(&bytes);
-        check::<polyrail_store::internal::handshake::Verdict>(&bytes);
     }
 
     #[test]

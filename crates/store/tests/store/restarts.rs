@@ -172,7 +172,9 @@ fn a_holder_that_dies_with_the_master_takes_only_its_own() {
     let _master = recipe.start();
     split.assert_absent(&store);
     replicated.assert_present(&store);
-    assert_eq!(store.status().unwrap().used, 16 * KIB as u64, "the surviving part of the split object is freed");
+    assert_eq!(store.status().unwrap().used, MIB as u64, "the rest of the split object may yet return");
+    Objects::new("new", 1, MIB / 2).put_with(&store, &pinned(Pin::Hard)).assert_present(&store);
+    assert_eq!(store.status().unwrap().pinned, MIB as u64 / 2, "its part gives way");
 }
 
 #[test]

@@ -79,6 +79,13 @@ pub fn over(transport: Transport) -> Settings {
     settings
 }
 
+/// For clients on several hosts.
+pub fn with_token() -> Settings {
+    let mut settings = Settings::default();
+    settings.token = Some("secret".into());
+    settings
+}
+
 /// A client in another process, which can be paused or killed.
 #[derive(Default)]
 pub struct Remote {

@@ -1,0 +1,58 @@
+//! The state that a release saved still opens, from a file and from etcd.
+
+use std::time::Duration;
+
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD as BASE64;
+use polyrail_lab::eventually;
+use polyrail_store::Master;
+use serde_json::{Value, json};
+
+use crate::rig::*;
+use crate::servers::{Etcd, Recipe};
+
+const STATE: &str = include_str!("../fixtures/state-format-1.json");
+
+/// The fixture's epoch is far ahead of the clock, so a master that has read it takes the next.
+fn assert_resumes(master: &Master, saved: impl Fn() -> Vec<u8>) {
+    let status = connect(&master.address().to_string()).status().unwrap();
+    assert_eq!((status.epoch, status.recovering), (9_000_000_000_001, true));
+    assert_eq!(status.holders.iter().map(|holder| &holder.name).collect::<Vec<_>>(), ["node1", "nœud \"2\""]);
+
+    let [today, released] = [&saved(), STATE.as_bytes()].map(|it| serde_json::from_slice::<Value>(it).unwrap());
+    assert_eq!((&today["format"], &today["state"]["cluster"]), (&json!(2), &released["state"]["cluster"]));
+    let members = |state: &Value| -> Vec<_> {
+        state["state"]["members"].as_array().unwrap().iter().map(|it| (it["id"].clone(), it["name"].clone())).collect()
+    };
+    assert_eq!(members(&today), members(&released));
+}
+
+fn patient(recipe: Recipe) -> Master {
+    Master::start(Recipe { holder_timeout: Some(Duration::from_secs(600)), ..recipe }.options()).unwrap()
+}
+
+#[test]
+fn a_state_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let (recipe, file) = (Recipe::with_file(&folder), folder.path().join("master.json"));
+    std::fs::write(&file, STATE).unwrap();
+    assert_resumes(&patient(recipe), || std::fs::read(&file).unwrap());
+}
+
+#[test]
+fn the_keys_in_etcd() {
+    let Some(etcd) = Etcd::start() else { return };
+    let call = |verb: &str, key: &str, mut request: Value| -> Value {
+        request["key"] = BASE64.encode(format!("/polyrail/default/{key}")).into();
+        let agent = ureq::Agent::config_builder().proxy(None).build().new_agent();
+        let mut response =
+            agent.post(format!("http://{}/v3/kv/{verb}", etcd.endpoint)).send(request.to_string()).unwrap();
+        serde_json::from_slice(&response.body_mut().read_to_vec().unwrap()).unwrap()
+    };
+    let get = |key| BASE64.decode(call("range", key, json!({}))["kvs"][0]["value"].as_str().unwrap()).unwrap();
+    call("put", "state", json!({ "value": BASE64.encode(STATE) }));
+    let master = patient(Recipe::with_etcd(&etcd.endpoint));
+    eventually("it is elected", || master.is_leader());
+    assert_resumes(&master, || get("state"));
+    assert_eq!(get("leader"), master.address().to_string().as_bytes());
+}
