@@ -75,6 +75,7 @@ pub fn run(options: &Options) -> Result<()> {
         ensure!(total <= available, "cannot lend {wanted}: this machine has {most} of available memory");
     }
     let listen = options.listen.as_deref().or(options.cluster.loopback()).unwrap_or(net::EVERY_INTERFACE);
+    net::check_token(listen, options.no_token)?;
     let mut settings = net::settings()?;
     settings.no_token |= options.no_token;
     settings.metrics = options.watched.wanted()?;

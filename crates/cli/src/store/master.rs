@@ -88,6 +88,7 @@ pub fn run(options: &Options) -> Result<()> {
     let no_token = options.no_token || settings.no_token;
     let is_open = no_token || settings.token.is_some();
     let listen = options.listen.as_deref().unwrap_or(if is_open { net::EVERY_INTERFACE } else { LOOPBACK });
+    net::check_token(listen, options.no_token)?;
 
     let mut wanted = MasterOptions::new(listen)?;
     if let Some(file) = &options.state {

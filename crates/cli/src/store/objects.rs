@@ -46,8 +46,8 @@ pub struct PutOptions {
     replicas: u16,
 
     /// soft: evict it only when nothing else can go. hard: never evict it
-    #[arg(long, default_value = "none", value_parser = pin_parser())]
-    pin: Pin,
+    #[arg(long, value_parser = pin_parser())]
+    pin: Option<Pin>,
 
     /// Holders to try first, by name
     #[arg(long, value_name = "HOLDER,...", value_delimiter = ',')]
@@ -76,7 +76,10 @@ pub fn put(options: &PutOptions) -> Result<()> {
     }
 
     let mut how = polyrail_store::PutOptions::default();
-    (how.replicas, how.pin, how.replace) = (options.replicas.into(), options.pin, options.replace);
+    how.replicas = options.replicas.into();
+    how.pin = options.pin.unwrap_or_default();
+    how.unpin = options.pin == Some(Pin::None);
+    how.replace = options.replace;
     how.prefer = options.prefer.clone();
     let stored = store.put_many(&[Put::new(&options.key, [Source::Bytes(&value)])], &how).remove(0)?;
     ensure!(matches!(stored, Stored::Written), "{:?} has a value, which stays; see --replace", options.key);
