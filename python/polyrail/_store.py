@@ -13,7 +13,7 @@ _LONGEST_NPY_HEADER = 1 << 16
 class _PutOptions(TypedDict, total=False):
     replace: bool
     replicas: int
-    pin: Literal["soft", "hard"] | None
+    pin: Literal["soft", "hard", "none"] | None
     prefer: Sequence[str] | None
 
 

@@ -55,6 +55,10 @@ class Unmounted:
     moved: int
     """How many pieces went to other mounts."""
     lost: int
-    """How many objects found no room."""
+    """How many objects were lost, for lack of room or of time."""
     lost_keys: list[str]
     """The first 4096 of them."""
+    lost_pinned: int = 0
+    """How many of them were pinned."""
+    stranded_pinned: int = 0
+    """How many of the pinned ones there was room for."""

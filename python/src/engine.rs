@@ -19,7 +19,7 @@ use crate::peer::Peer;
 use crate::region::{Origin, Region, parse_rights};
 use crate::transfer::Transfer;
 use crate::watch::{Outcome, Watch};
-use crate::{file, wait};
+use crate::{file, store, wait};
 
 /// One participant: it registers memory, meets peers and receives notifications.
 #[pyclass(frozen, weakref, module = "polyrail")]
@@ -212,9 +212,11 @@ impl Engine {
         })
     }
 
-    /// Ends all transfers and deregisters all regions.
-    fn close(&self, py: Python<'_>) {
+    /// Ends all transfers and deregisters all regions. Stores that share the engine drain and close first.
+    fn close(&self, py: Python<'_>) -> Result<()> {
+        let drained = store::close_stores_on(py, &self.core);
         self.core.close(py);
+        drained
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {
@@ -222,8 +224,8 @@ impl Engine {
     }
 
     #[pyo3(signature = (*_exception))]
-    fn __exit__(&self, _exception: &Bound<'_, PyTuple>) {
-        self.close(_exception.py());
+    fn __exit__(&self, _exception: &Bound<'_, PyTuple>) -> Result<()> {
+        self.close(_exception.py())
     }
 
     fn __repr__(&self) -> String {

@@ -186,7 +186,7 @@ def test_registration(store, buffers):
     assert (out == loose).all()
 
 
-def test_replicas_and_preferred_segments(join):
+def test_replicas_and_preferred_segments(pytestconfig, join):
     holders, store = [join(SEGMENT) for _ in range(2)], join()
     assert store.put("twice", b"abc", config(replica_num=2, soft_pin_action=SoftPinAction.ENABLE)) == 0
     assert store.put("never", b"abc", config(replica_num=0)) == INVALID
@@ -201,8 +201,15 @@ def test_replicas_and_preferred_segments(join):
     keys = [f"key {number}" for number in range(16)]
     assert store.put_batch(keys[:8], [b"x"] * 8, config(preferred_segment=holders[0].get_hostname())) == 0
     assert store.put_batch(keys[8:], [b"x"] * 8, config(preferred_segments=[holders[1].get_hostname()])) == 0
+    places = [store.get_replica_desc(key)[0].get_memory_descriptor().buffer_descriptor for key in keys]
+    endpoints = [place.transport_endpoint for place in places]
+    assert endpoints == [endpoints[0]] * 8 + [endpoints[8]] * 8 and endpoints[0] != endpoints[8]
+    if not pytestconfig.option.originals:
+        assert [endpoints[0], endpoints[8]] == [holder.get_hostname() for holder in holders]
     holders[0].close()
-    eventually(lambda: store.batch_is_exist(keys) == [0] * 8 + [1] * 8)
+    # Mooncake drops the objects of a client that closes, and Polyrail moves them.
+    survivors = [0] * 8 + [1] * 8 if pytestconfig.option.originals else [1] * 16
+    eventually(lambda: store.batch_is_exist(keys) == survivors)
     assert store.get("twice") == b"abc"
 
 
@@ -362,3 +369,20 @@ def test_other_ways_to_set_up(master, join, caplog):
     assert other.setup(settings | {"master_server_address": master.address, "flavour": "mint"}) == 0
     assert "no meaning in Polyrail: ['flavour']" in caplog.text
     assert (dummy.setup_dummy(MIB, MIB, master.address), dummy.put("key", b"x"), other.get("key")) == (0, 0, b"x")
+
+
+@pytest.mark.ours
+def test_an_upsert_keeps_the_pin_unless_its_config_sets_one(master, join, caplog):
+    import polyrail
+
+    store = join(SEGMENT)
+    pins = []
+    with polyrail.Store(master.address) as observer:
+        soft, unpinned = (config(soft_pin_action=action) for action in (SoftPinAction.ENABLE, SoftPinAction.DISABLE))
+        for settings in config(with_hard_pin=True), config(), soft, config(replica_num=1), unpinned:
+            assert store.upsert("key", b"value", settings) == 0
+            pins.append(observer.objects("^key$")[0].pin)
+    assert pins == ["hard", "hard", "soft", "soft", None]
+    soft.soft_pin_ttl_ms = 60_000
+    assert (store.put("timed", b"value", soft), store.is_exist("timed")) == (INVALID, 0)
+    assert "soft_pin_ttl_ms is not supported" in caplog.text

@@ -138,6 +138,28 @@ def test_listing_replicas_and_preferences(holder, store):
         assert (store.remove_matching("^b/"), [listed.key for listed in store.objects("1$")]) == (2, ["a/1"])
 
 
+def test_an_upsert_keeps_the_pin_unless_it_is_given_one(store):
+    pins = []
+    for pin in "hard", None, "soft", None, "none", None:
+        store.put("key", b"value", replace=True, pin=pin)
+        pins.append(store.objects()[0].pin)
+    assert pins == ["hard", "hard", "soft", "soft", None, None]
+
+
+@pytest.mark.parametrize(("lease", "is_kept"), [(None, True), (0, False)])
+def test_a_key_that_was_looked_up_is_kept_for_the_lease(lease, is_kept):
+    with polyrail.Store(lend=MIB, lease=lease) as store:
+        store.put("wanted", bytes(64 * KIB))
+        assert "wanted" in store
+        for index in range(256):
+            store.put(f"other {index}", bytes(64 * KIB))
+            for _ in range(4):
+                store.get(f"other {index}")
+        assert ("wanted" in store) == is_kept
+        with pytest.raises(polyrail.InvalidError, match="--lease"):
+            polyrail.Store(store.master, lease=1)
+
+
 def test_an_unmount_moves_what_fits_and_names_the_rest(empty):
     mounts, value = [empty.mount("1MiB"), empty.mount(np.int64(MIB))], payload(1, 600 * KIB)
     assert empty.put_many(["a", "b"], [value, value]) == [True, True]
@@ -243,4 +265,6 @@ def test_a_fork_and_an_exit_with_work_in_flight():
         print(os.wait()[1], store.get("key"))
     """
     result = run_python(code)
-    assert (result.returncode, result.stdout, result.stderr) == (0, "b'value'\n0 b'value'\n", "")
+    assert (result.returncode, result.stdout) == (0, "b'value'\n0 b'value'\n")
+    # The only holder has nowhere to move its objects, and nothing else goes wrong.
+    assert {"1 of them pinned" in line for line in result.stderr.splitlines()} == {True}, result.stderr

@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::integers::integer;
 use crate::memory::Memory;
 
-const PINS: [(Option<&str>, Pin); 3] = [(None, Pin::None), (Some("soft"), Pin::Soft), (Some("hard"), Pin::Hard)];
+const PINS: [(&str, Pin); 3] = [("none", Pin::None), ("soft", Pin::Soft), ("hard", Pin::Hard)];
 
 /// Converts each item of a list, or of any other iterable that is not a string.
 pub fn each<'py, T>(
@@ -63,17 +63,24 @@ pub fn one_for_each_key(keys: usize, items: usize) -> Result<()> {
     if keys == items { Ok(()) } else { Err(Error::invalid(format!("there are {keys} keys, but {items} values"))) }
 }
 
+/// Without `pin`, a value that replaces another keeps that one's pin.
 pub fn put_options(replicas: usize, pin: Option<&str>, prefer: Vec<String>, replace: bool) -> Result<PutOptions> {
-    let Some(&(_, named)) = PINS.iter().find(|(name, _)| *name == pin) else {
-        return Err(Error::invalid(format!("a pin is \"soft\", \"hard\" or None, not {:?}", pin.unwrap_or_default())));
-    };
     let mut options = PutOptions::default();
-    (options.replicas, options.pin, options.prefer, options.replace) = (replicas, named, prefer, replace);
+    options.replicas = replicas;
+    options.prefer = prefer;
+    options.replace = replace;
+    if let Some(pin) = pin {
+        let Some(&(_, named)) = PINS.iter().find(|(name, _)| *name == pin) else {
+            return Err(Error::invalid(format!("a pin is \"soft\", \"hard\" or \"none\", not {pin:?}")));
+        };
+        options.pin = named;
+        options.unpin = named == Pin::None;
+    }
     Ok(options)
 }
 
 pub fn pin_name(pin: Pin) -> Option<&'static str> {
-    PINS.iter().find(|&&(_, named)| named == pin).and_then(|&(name, _)| name)
+    PINS.iter().find(|&&(_, named)| named == pin && pin != Pin::None).map(|&(name, _)| name)
 }
 
 /// A number of bytes, or text such as `"64MiB"`.

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use polyrail_store::{ErrorKind, Get, Master, MasterOptions, Put, PutOptions, State, Store, Stored};
+use polyrail_store::{DEFAULT_DRAIN, ErrorKind, Get, Master, MasterOptions, Put, PutOptions, State, Store, Stored};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
 
+use super::draining::unmounted_record;
 use super::mount::Mount;
 use super::registry::Places;
 use super::session::Session;
@@ -38,7 +39,7 @@ impl StoreClient {
     #[new]
     #[pyo3(signature = (
         master=None, *, lend=None, name=None, listen=None, engine=None, token=None, no_token=None, timeout=None,
-        master_wait=None
+        master_wait=None, drain=None, lease=None
     ))]
     #[expect(clippy::too_many_arguments, reason = "they are keywords in Python")]
     fn new(
@@ -52,10 +53,16 @@ impl StoreClient {
         no_token: Option<bool>,
         timeout: Option<f64>,
         master_wait: Option<f64>,
+        drain: Option<f64>,
+        lease: Option<f64>,
     ) -> Result<StoreClient> {
         if engine.is_some() && listen.is_some() {
             return Err(Error::invalid("give an engine, or an address for a new one to listen on, but not both"));
         }
+        if master.is_some() && lease.is_some() {
+            return Err(Error::invalid("the lease is the master's to set: start it with `polyrail master --lease`"));
+        }
+        let drain = drain.map_or(Ok(DEFAULT_DRAIN), wait::duration)?;
         let settings = settings(token, no_token, timeout)?;
         let lend = lend.map_or(Ok(if master.is_none() { FIRST_TRY_BYTES } else { 0 }), arguments::size)?;
 
@@ -63,12 +70,17 @@ impl StoreClient {
             Some(master) => (master, None),
             None => {
                 let mut options = MasterOptions::new("127.0.0.1:0")?;
-                (options.state, options.token) = (State::Memory, settings.token.clone());
+                options.state = State::Memory;
+                options.token = settings.token.clone();
+                options.no_token = settings.no_token;
+                if let Some(seconds) = lease {
+                    options.lease = wait::duration(seconds)?;
+                }
                 let embedded = py.detach(|| Master::start(options))?;
                 (embedded.address().to_string(), Some(embedded))
             }
         };
-        let mut builder = Store::builder(&master).settings(settings);
+        let mut builder = Store::builder(&master).settings(settings).drain(drain);
         if let Some(name) = name {
             builder = builder.name(name);
         }
@@ -88,7 +100,9 @@ impl StoreClient {
             }))
         })??;
         let core = engine.map(|engine| engine.core.clone());
-        Ok(StoreClient { session: Session::new(store, lent, embedded, core), master })
+        let session = Session::new(store, drain, lent, embedded, core);
+        py.import("polyrail._child_exit")?.call_method0("arrange")?;
+        Ok(StoreClient { session, master })
     }
 
     /// Its name as a holder.
@@ -200,7 +214,7 @@ impl StoreClient {
         Ok(py.detach(|| self.store().exists(key))?)
     }
 
-    /// Whether each key has a value. Those that do are evicted later, since they are likely to be read next.
+    /// Whether each key has a value. Those that do are kept from eviction for the master's lease.
     #[pyo3(signature = (keys, *, return_exceptions=false))]
     fn exists_many<'py>(&self, keys: &Bound<'py, PyAny>, return_exceptions: bool) -> Result<Objects<'py>> {
         let (py, keys) = (keys.py(), arguments::keys(keys)?);
@@ -249,9 +263,17 @@ impl StoreClient {
         Ok(py.import("json")?.call_method1("loads", (status,))?)
     }
 
-    /// Leaves the store. Its mounts go at once, without moving their objects.
-    fn close(&self, py: Python<'_>) {
-        self.session.close(py);
+    /// Moves a holder's objects to the others. It stays empty until it is restarted.
+    fn drain_holder<'py>(&self, py: Python<'py>, name: String) -> Result<Bound<'py, PyAny>> {
+        let store = self.session.store.clone();
+        unmounted_record(py, wait::aside(py, move || Ok(store.drain_holder(&name)))??)
+    }
+
+    /// Moves the objects in its mounts to other holders, for at most `drain` seconds, and leaves the store.
+    #[pyo3(signature = (*, drain=None))]
+    fn close<'py>(&self, py: Python<'py>, drain: Option<f64>) -> Result<Bound<'py, PyAny>> {
+        let limit = drain.map_or(Ok(self.session.drain), wait::duration)?;
+        unmounted_record(py, self.session.close(py, limit)?)
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {
@@ -259,12 +281,13 @@ impl StoreClient {
     }
 
     #[pyo3(signature = (*_exception))]
-    fn __exit__(&self, _exception: &Bound<'_, PyTuple>) {
-        self.close(_exception.py());
+    fn __exit__(&self, _exception: &Bound<'_, PyTuple>) -> Result<()> {
+        self.session.close(_exception.py(), self.session.drain).map(drop)
     }
 
-    fn __repr__(&self) -> String {
-        format!("<polyrail.Store {:?} of {:?}>", self.name(), self.master)
+    fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
+        let master: String = py.import("polyrail._secrets")?.call_method1("hide", (&self.master,))?.extract()?;
+        Ok(format!("<polyrail.Store {:?} of {master:?}>", self.name()))
     }
 }
 

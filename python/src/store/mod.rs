@@ -4,6 +4,7 @@ mod addresses;
 mod arguments;
 mod client;
 mod codes;
+mod draining;
 mod mooncake;
 mod mount;
 mod registry;
@@ -13,7 +14,7 @@ mod value;
 pub use client::StoreClient;
 pub use mooncake::MooncakeCalls;
 pub use mount::Mount;
-pub use session::close_stores;
+pub use session::{close_stores, close_stores_on};
 pub use value::Value;
 
 use pyo3::prelude::*;

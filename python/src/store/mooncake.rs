@@ -19,8 +19,15 @@ use crate::integers::integer;
 use crate::lock;
 use crate::memory::Memory;
 
-/// Replicas, pin, preferred holders, and whether to replace.
-type Options = (usize, Option<String>, Vec<String>, bool);
+/// What a `ReplicateConfig` asks for.
+#[derive(FromPyObject)]
+enum Options {
+    /// Replicas, pin, preferred holders, and whether to replace.
+    Supported(usize, Option<String>, Vec<String>, bool),
+    /// Why it cannot be honoured.
+    Refused(String),
+}
+
 /// A holder's name and the address there, for the first piece of each replica.
 type Replicas = Vec<(String, u64)>;
 
@@ -92,7 +99,8 @@ impl MooncakeCalls {
         if keys.len() != values.len() {
             return self.refuse(py, "a put", keys.len());
         }
-        self.codes(py, "a put", &keys, lift(put(py, &self.session, &keys, &values, &put_options(options)?)?), |_| 0)
+        let Some(options) = self.put_options(py, options)? else { return Ok(vec![INVALID; keys.len()]) };
+        self.codes(py, "a put", &keys, lift(put(py, &self.session, &keys, &values, &options)?), |_| 0)
     }
 
     /// Empty for each key that fails.
@@ -114,7 +122,8 @@ impl MooncakeCalls {
         nested: bool,
         options: Options,
     ) -> Result<Vec<i64>> {
-        let (py, keys, options) = (keys.py(), arguments::keys(keys)?, put_options(options)?);
+        let (py, keys) = (keys.py(), arguments::keys(keys)?);
+        let Some(options) = self.put_options(py, options)? else { return Ok(vec![INVALID; keys.len()]) };
         let rows = [Rows::read(addresses, nested)?, Rows::read(sizes, nested)?];
         let store_all = |buffers: &Buffers, admitted: &[usize]| {
             let source = |(_, region, offset, len)| Source::Region { region, offset, len };
@@ -256,6 +265,19 @@ impl MooncakeCalls {
         self.codes(py, what, keys, outcomes, |number| number as i64)
     }
 
+    /// `None`, after a complaint, if they are refused.
+    fn put_options(&self, py: Python<'_>, options: Options) -> Result<Option<PutOptions>> {
+        match options {
+            Options::Supported(replicas, pin, prefer, replace) => {
+                arguments::put_options(replicas, pin.as_deref(), prefer, replace).map(Some)
+            }
+            Options::Refused(cause) => {
+                self.complain.call1(py, (format!("a put failed: {cause}"),))?;
+                Ok(None)
+            }
+        }
+    }
+
     fn refuse(&self, py: Python<'_>, what: &str, keys: usize) -> Result<Vec<i64>> {
         self.complain.call1(py, (format!("{what} failed: each list must have one item for each of {keys} keys"),))?;
         Ok(vec![INVALID; keys])
@@ -302,8 +324,4 @@ impl MooncakeCalls {
         }
         Ok(answers)
     }
-}
-
-fn put_options((replicas, pin, prefer, replace): Options) -> Result<PutOptions> {
-    arguments::put_options(replicas, pin.as_deref(), prefer, replace)
 }

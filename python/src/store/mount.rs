@@ -1,19 +1,22 @@
 //! `polyrail.Mount`.
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use polyrail::{ErrorKind, Rights};
+use polyrail_store::Unmounted;
 use pyo3::prelude::*;
 use pyo3::types::{PyString, PyTuple};
 
 use super::arguments;
+use super::draining::{Drain, unmounted_record, while_dropping};
+use super::registry::Owner;
 use super::session::Session;
-use crate::engine::record;
 use crate::error::{Error, Result};
-use crate::lock;
 use crate::memory::{Memory, register};
+use crate::{lock, wait};
 
-/// Memory lent to the store. Dropping it unmounts at once, without moving its objects.
+/// Memory lent to the store. Dropping it moves its objects to other mounts, and takes the memory back.
 #[pyclass(frozen, weakref, module = "polyrail")]
 pub struct Mount {
     lent: Mutex<Option<Lent>>,
@@ -24,7 +27,7 @@ pub struct Mount {
 /// Dropped in this order, so the owner outlives the mount.
 struct Lent {
     mount: polyrail_store::Mount,
-    owner: Box<dyn Send + Sync>,
+    owner: Owner,
 }
 
 impl Mount {
@@ -62,28 +65,56 @@ impl Mount {
             return Err(Error::invalid("the mount belongs to another Store"));
         }
         let lent = mounts.iter().filter_map(|mount| lock(&mount.lent).take());
-        let (mounts, _owners): (Vec<_>, Vec<_>) = lent.map(|lent| (lent.mount, lent.owner)).unzip();
-        let unmounted = py.detach(|| polyrail_store::Mount::unmount_all(mounts))?;
-        Ok(record(py, "Unmounted", (unmounted.moved, unmounted.lost, unmounted.lost_keys))?)
+        let (mounts, owners): (Vec<_>, Vec<_>) = lent.map(|lent| (lent.mount, lent.owner)).unzip();
+        let drain = Drain::start(py, move || polyrail_store::Mount::unmount_all(mounts));
+        unmounted_record(py, finish(py, session, drain, owners)?)
+    }
+
+    fn unmount_within(&self, py: Python<'_>, limit: Duration) -> Result<Unmounted> {
+        let lent = lock(&self.lent).take();
+        let Some(Lent { mount, owner }) = lent else { return Ok(Unmounted::default()) };
+        let drain = Drain::start(py, move || mount.unmount_within(limit));
+        finish(py, &self.session, drain, vec![owner])
+    }
+}
+
+/// Only closing the store cuts an unmount short, so after Ctrl-C it runs on, and its memory must stay.
+fn finish(py: Python<'_>, session: &Session, mut drain: Drain, owners: Vec<Owner>) -> Result<Unmounted> {
+    let mut raised = None;
+    let outcome = drain.wait(py, &mut raised);
+    if outcome.is_none() {
+        session.keep_until_closed(drain, owners);
+    }
+    match raised {
+        Some(error) => Err(error.into()),
+        None => outcome.unwrap_or_else(|| Ok(Unmounted::default())),
     }
 }
 
 impl Drop for Mount {
     fn drop(&mut self) {
-        let lent = lock(&self.lent).take();
-        if let Some(Lent { mount, owner }) = lent {
-            let mut mount = Some(mount);
-            Python::try_attach(|py| py.detach(|| drop(mount.take())));
-            drop((mount, owner));
-        }
+        while_dropping(|py| {
+            let lent = lock(&self.lent).take();
+            let Some(Lent { mount, owner }) = lent else { return Ok(Unmounted::default()) };
+            // The store's own handle drains when it is dropped, and logs what it loses.
+            let drain = Drain::start(py, move || {
+                drop(mount);
+                Ok(Unmounted::default())
+            });
+            finish(py, &self.session, drain, vec![owner])
+        });
     }
 }
 
 #[pymethods]
 impl Mount {
-    /// Moves its objects to other mounts, releases the memory, and says what did not fit.
-    fn unmount<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyAny>> {
-        Mount::unmount_all(py, &self.session, &[self])
+    /// Moves its objects to other mounts, for at most `drain` seconds if that is given, and releases the memory.
+    #[pyo3(signature = (*, drain=None))]
+    fn unmount<'py>(&self, py: Python<'py>, drain: Option<f64>) -> Result<Bound<'py, PyAny>> {
+        match drain {
+            Some(seconds) => unmounted_record(py, self.unmount_within(py, wait::duration(seconds)?)?),
+            None => Mount::unmount_all(py, &self.session, &[self]),
+        }
     }
 
     fn __len__(&self) -> usize {
@@ -96,7 +127,7 @@ impl Mount {
 
     #[pyo3(signature = (*_exception))]
     fn __exit__(&self, _exception: &Bound<'_, PyTuple>) -> Result<()> {
-        self.unmount(_exception.py()).map(drop)
+        self.unmount_within(_exception.py(), self.session.drain).map(drop)
     }
 
     fn __repr__(&self) -> String {

@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::lock;
 use crate::memory::{self, Memory};
 
-type Owner = Box<dyn Send + Sync>;
+pub type Owner = Box<dyn Send + Sync>;
 
 #[derive(Default)]
 pub struct Registry(Mutex<Table>);

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from mooncake._setup import say_once
-
 
 class ObjectDataType(IntEnum):
     UNKNOWN = 0
@@ -48,13 +46,20 @@ class ReplicateConfig:
     prefer_alloc_in_same_node: bool = False
     data_type: ObjectDataType = ObjectDataType.UNKNOWN
     group_ids: list[str] | None = None
+    # Refused with a soft pin.
     soft_pin_ttl_ms: int | None = None
 
-    def _options(self, replace: bool) -> tuple[int, str | None, list[str], bool]:
-        if self.soft_pin_ttl_ms is not None:
-            say_once("ignoring soft_pin_ttl_ms: the master's --default_kv_soft_pin_ttl holds for every object")
-        is_soft = self.with_soft_pin or self.soft_pin_action == SoftPinAction.ENABLE
-        pin = "hard" if self.with_hard_pin else "soft" if is_soft else None
+    def _options(self, replace: bool) -> tuple[int, str | None, list[str], bool] | str:
+        """The replicas, pin, preferred holders and `replace` of a put, or why it is refused."""
+        pin = None
+        if self.with_hard_pin:
+            pin = "hard"
+        elif self.with_soft_pin or self.soft_pin_action == SoftPinAction.ENABLE:
+            pin = "soft"
+        elif self.soft_pin_action == SoftPinAction.DISABLE:
+            pin = "none"
+        if pin == "soft" and self.soft_pin_ttl_ms is not None:
+            return "soft_pin_ttl_ms is not supported: the master's --default_kv_soft_pin_ttl holds for every object"
         prefer = [self.preferred_segment] if self.preferred_segment else self.preferred_segments
         return self.replica_num, pin, prefer, replace
 

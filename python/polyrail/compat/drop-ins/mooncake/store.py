@@ -106,10 +106,13 @@ class MooncakeDistributedStore(RangeCalls, TensorCalls):
         return _HEALTHY
 
     def close(self) -> int:
+        """Returns once the objects in its segments have moved to other clients, as far as they can."""
         client, self._client = self._client, None
         if client is not None:
-            client.store.close()
-            client.mounts.clear()
+            try:
+                client.store.close()
+            finally:
+                client.mounts.clear()
         return 0
 
     # Memory
