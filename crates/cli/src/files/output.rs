@@ -109,6 +109,8 @@ impl PartialFile {
             }
             None => match self.link_as(&self.name) {
                 Err(Errno::EXIST) => {
+                    // Otherwise a power failure could take the old file and leave an empty one.
+                    self.file.sync_data()?;
                     let temporary = temporary_name();
                     self.link_as(temporary.as_ref())?;
                     self.temporary.insert(temporary)
