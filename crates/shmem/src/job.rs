@@ -61,7 +61,7 @@ impl Job {
     #[inline]
     pub fn barrier_all_around<T>(&self, call: CallSite, work: impl FnOnce() -> T) -> T {
         self.contexts.default.quiet(&self.local);
-        collective::sync_around(self.messenger(call), &self.teams.world.group, work)
+        collective::sync_around(&self.messenger(call), &self.teams.world.group, work)
     }
 }
 

@@ -58,8 +58,7 @@ fn refuse_invalid(call: CallSite) -> ! {
     call.fail(format_args!("the context is SHMEM_CTX_INVALID"))
 }
 
-/// The fastest path, of a dozen instructions: a near PE's copy of one word of eight bytes in the heap, on the default
-/// context.
+/// The fastest path: a near PE's copy of one word of eight bytes in the heap, on the default context.
 #[inline(always)]
 pub fn near_long(call: CallSite, ctx: ContextHandle, word: Address, count: usize, pe: c_int) -> Option<Span> {
     if ctx != ContextHandle::DEFAULT || count != 1 || call.size != 8 {

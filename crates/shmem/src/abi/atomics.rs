@@ -29,7 +29,7 @@ fn locate(local: &LocalPe, call: CallSite, word: Address) -> Place {
     local.space.locate_words(call, word, call.size, call.size, writes)
 }
 
-/// The commonest case is kept apart from the rest, so that it saves no registers.
+/// The commonest case is kept apart from the rest, so that it does not pay for their stack frame.
 #[unsafe(no_mangle)]
 extern "C" fn polyrail_fetch(
     call: CallSite,

@@ -24,7 +24,7 @@ struct Participants {
 impl Participants {
     /// Runs a collective, and returns its status.
     #[inline]
-    fn run(&self, call: CallSite, collective: impl FnOnce(Messenger, &Group)) -> c_int {
+    fn run(&self, call: CallSite, collective: impl FnOnce(&Messenger, &Group)) -> c_int {
         let job = Job::of(call);
         let active_set;
         let group = if self.is_active_set {
@@ -35,12 +35,12 @@ impl Participants {
         } else {
             return FAILED;
         };
-        collective(job.messenger(call), group);
+        collective(&job.messenger(call), group);
         0
     }
 }
 
-fn dest_span(messenger: Messenger, address: Address, len: usize) -> Span {
+fn dest_span(messenger: &Messenger, address: Address, len: usize) -> Span {
     if len == 0 {
         return Span::EMPTY;
     }

@@ -1,7 +1,7 @@
 //! Puts and gets of contiguous data.
 //!
 //! Each tries three paths in turn: one word in a near PE's heap, anything in a near PE's heap, and the general one. The
-//! first is kept apart from the others so that it saves no registers, and ends in a jump to them.
+//! first is kept apart from the others so that it does not pay for their stack frame.
 
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::Acquire;

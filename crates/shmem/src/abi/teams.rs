@@ -84,7 +84,7 @@ extern "C" fn polyrail_team_split_strided(
         return FAILED;
     }
     *made = job.teams.split(&job.local, parent, (0..size).map(rank), contexts_in(call, config, mask));
-    collective::sync(job.messenger(call), &parent.group);
+    collective::sync(&job.messenger(call), &parent.group);
     0
 }
 
@@ -114,7 +114,7 @@ extern "C" fn polyrail_team_split_2d(
     let column_ranks = (rank % width..len).step_by(width);
     *row = job.teams.split(&job.local, parent, row_ranks, contexts_in(call, row_config, row_mask));
     *column = job.teams.split(&job.local, parent, column_ranks, contexts_in(call, column_config, column_mask));
-    collective::sync(job.messenger(call), &parent.group);
+    collective::sync(&job.messenger(call), &parent.group);
     0
 }
 

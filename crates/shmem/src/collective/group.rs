@@ -68,12 +68,12 @@ impl Group {
     }
 
     #[inline]
-    pub(super) fn whole<'a>(&'a self, messenger: Messenger<'a>) -> Subgroup<'a> {
+    pub(super) fn whole<'a>(&'a self, messenger: &'a Messenger<'a>) -> Subgroup<'a> {
         Subgroup { messenger, tag: self.tag, pes: &self.members, rank: self.rank }
     }
 
     /// Some of its members, if this PE is among them.
-    pub(super) fn part<'a>(&self, messenger: Messenger<'a>, pes: &'a [u32]) -> Option<Subgroup<'a>> {
+    pub(super) fn part<'a>(&self, messenger: &'a Messenger<'a>, pes: &'a [u32]) -> Option<Subgroup<'a>> {
         Some(Subgroup { messenger, tag: self.tag, pes, rank: rank_among(pes, messenger.local.me)? })
     }
 }

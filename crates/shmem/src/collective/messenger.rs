@@ -6,7 +6,6 @@ use crate::rma::Context;
 use crate::transport::{Backoff, FINALIZE_TAG, LocalPe};
 
 /// What one call of a collective communicates through. Its PE numbers are the world's.
-#[derive(Clone, Copy)]
 pub struct Messenger<'a> {
     pub local: &'a LocalPe,
     /// The context that carries messages to far PEs, and gets from them.

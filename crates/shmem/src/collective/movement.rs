@@ -7,7 +7,7 @@ use crate::memory::Span;
 use crate::rma::Context;
 
 /// Sends the root's `data` into everyone else's.
-pub fn broadcast(messenger: Messenger, group: &Group, root: usize, data: Span) {
+pub fn broadcast(messenger: &Messenger, group: &Group, root: usize, data: Span) {
     let Some(hierarchy) = &group.hierarchy else { return broadcast_flat(&group.whole(messenger), root, data) };
     // The root stands in for its host's leader.
     let hosts = &messenger.local.hosts;
@@ -39,7 +39,7 @@ fn broadcast_flat(subgroup: &Subgroup, root: usize, data: Span) {
 }
 
 /// Given the length of this PE's part of a collect: where each member's part begins, and where the last ends.
-pub fn gather_bounds(messenger: Messenger, group: &Group, len: usize) -> Vec<usize> {
+pub fn gather_bounds(messenger: &Messenger, group: &Group, len: usize) -> Vec<usize> {
     let mut bounds = vec![0usize; group.members.len() + 1];
     bounds[group.rank + 1] = len;
     // SAFETY: they are integers, and the collective is done with them when it returns.
@@ -53,7 +53,7 @@ pub fn gather_bounds(messenger: Messenger, group: &Group, len: usize) -> Vec<usi
 
 /// Fills `all`, in which each member has its own part, from `bound(rank)` on.
 /// After each step a PE has twice as many parts, beginning with its own and wrapping around.
-pub fn all_gather(messenger: Messenger, group: &Group, all: Span, bound: impl Fn(usize) -> usize) {
+pub fn all_gather(messenger: &Messenger, group: &Group, all: Span, bound: impl Fn(usize) -> usize) {
     let everyone = group.whole(messenger);
     let len = everyone.len();
     let parts = |first: usize, end: usize| all.part(bound(first), bound(end) - bound(first));
@@ -79,7 +79,7 @@ pub fn all_gather(messenger: Messenger, group: &Group, all: Span, bound: impl Fn
 }
 
 /// Has `put` send each member its share, between two barriers. It is given a context, a rank and that rank's PE.
-pub fn all_to_all(messenger: Messenger, group: &Group, mut put: impl FnMut(&Context, usize, usize)) {
+pub fn all_to_all(messenger: &Messenger, group: &Group, mut put: impl FnMut(&Context, usize, usize)) {
     let context = Context::default();
     let len = group.members.len();
     sync(messenger, group);

@@ -8,7 +8,7 @@ use crate::memory::Span;
 const CHUNK: usize = 4 << 20;
 
 /// `dest` and `source` are the same, or do not overlap.
-pub fn reduce(messenger: Messenger, group: &Group, dest: Span, source: Span) {
+pub fn reduce(messenger: &Messenger, group: &Group, dest: Span, source: Span) {
     for (offset, dest) in dest.chunks(CHUNK) {
         let source = source.part(offset, dest.len());
         let Some(hierarchy) = &group.hierarchy else {
@@ -25,7 +25,7 @@ pub fn reduce(messenger: Messenger, group: &Group, dest: Span, source: Span) {
 }
 
 /// Partners in a hypercube swap the sums of their halves, and the upper one adds the lower's to its result.
-pub fn scan(messenger: Messenger, group: &Group, dest: Span, source: Span, inclusive: bool) {
+pub fn scan(messenger: &Messenger, group: &Group, dest: Span, source: Span, inclusive: bool) {
     let everyone = group.whole(messenger);
     let mut total_buffer = Vec::new();
     let mut their_buffer = Vec::new();
@@ -107,7 +107,7 @@ fn reduce_flat(subgroup: &Subgroup, dest: Span, mut ours: Span) {
 /// Each PE sends less than twice the array, however many PEs there are.
 fn halve_and_double(subgroup: &Subgroup, dest: Span, ours: Span, mut partners: impl ExactSizeIterator<Item = usize>) {
     let Some(partner) = partners.next() else { return };
-    let Messenger { local, call, .. } = subgroup.messenger;
+    let Messenger { local, call, .. } = *subgroup.messenger;
     if partners.len() == 0 && !local.is_near(subgroup.pe(partner)) {
         // As many bytes as two exchanges of halves, in half the round trips.
         let swap_all = |theirs| {

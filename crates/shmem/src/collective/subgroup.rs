@@ -22,7 +22,7 @@ const ACK: u64 = 2;
 
 /// All of a group's members, or those on one host, or the hosts' leaders. A rank is an index into `pes`.
 pub struct Subgroup<'a> {
-    pub messenger: Messenger<'a>,
+    pub messenger: &'a Messenger<'a>,
     pub tag: u64,
     /// The world's number for each.
     pub pes: &'a [u32],
@@ -145,7 +145,7 @@ impl Subgroup<'_> {
 
     /// The receiver's part of a rendezvous.
     fn read_in_place(&self, from: usize, sink: Sink, place: Place, out: Span) {
-        let Messenger { local, context, call } = self.messenger;
+        let Messenger { local, context, call } = *self.messenger;
         let pe = self.pe(from);
         let symmetric_len = local.space.check(place, out.len(), false).map_or(0, Span::len);
         self.check_len(pe, symmetric_len, out.len());

@@ -5,13 +5,13 @@ use super::{Group, Messenger, reduce};
 use crate::memory::Span;
 
 #[inline]
-pub fn sync(messenger: Messenger, group: &Group) {
+pub fn sync(messenger: &Messenger, group: &Group) {
     sync_around(messenger, group, || ());
 }
 
 /// Hides the time of some `work`, which no other PE may depend on, behind the wait.
 #[inline]
-pub fn sync_around<T>(messenger: Messenger, group: &Group, work: impl FnOnce() -> T) -> T {
+pub fn sync_around<T>(messenger: &Messenger, group: &Group, work: impl FnOnce() -> T) -> T {
     if group.hierarchy.is_none() {
         return disseminate(&group.whole(messenger), work);
     }

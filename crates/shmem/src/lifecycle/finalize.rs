@@ -33,7 +33,7 @@ pub fn close_job(call: CallSite, state: &mut State) {
     let local = &job.local;
     job.contexts.for_each(|context| context.quiet(local));
     let everyone = Group::new(local, FINALIZE_TAG, job.teams.world.group.members.clone());
-    collective::sync(job.messenger(call), &everyone);
+    collective::sync(&job.messenger(call), &everyone);
     job.contexts.internal.quiet(local);
 
     let launcher = launcher::current().expect("a job has a launcher");

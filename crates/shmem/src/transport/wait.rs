@@ -98,6 +98,7 @@ pub fn after_poll(local: &LocalPe) {
     }
 }
 
+#[inline(never)]
 fn give_way_now_and_then(local: &LocalPe) {
     thread_local!(static POLLS: Cell<u32> = const { Cell::new(0) });
     POLLS.set(POLLS.get().wrapping_add(1));
