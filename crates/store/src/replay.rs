@@ -153,7 +153,7 @@ impl Pool {
         ledger.mount(MountState { id: 0, len, data: Vec::new(), window: Vec::new(), drain: None });
         ledger.connected();
         let mut pool = Self { directory, ledger, now: Duration::ZERO };
-        pool.send(ToMaster::Open { channel: 0 });
+        pool.send(ToMaster::Open { channel: 0, knows_others: false });
         pool
     }
 

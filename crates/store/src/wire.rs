@@ -19,7 +19,8 @@ pub const VERSION: u32 = 2;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToMaster {
     /// A client begins. An earlier connection with the same `channel` is closed, so that its requests cannot act late.
-    Open { channel: u64 },
+    /// With `knows_others`, it has been given several masters.
+    Open { channel: u64, knows_others: bool },
     /// A client's request. It sends the next only after the answer.
     Ask(Request),
     /// The sender is still there: a client that writes or answers `Wait`, or a holder that is busy.

@@ -123,7 +123,8 @@ impl Channel {
 
     fn open(&mut self, context: &Context, mut link: Link) -> Result<()> {
         let lost = |error| Error::new(ErrorKind::NoMaster, format!("the master is gone: {error}"));
-        link.send(&ToMaster::Open { channel: self.line.id }).map_err(lost)?;
+        link.send(&ToMaster::Open { channel: self.line.id, knows_others: context.masters.are_several() })
+            .map_err(lost)?;
         let renew = match link.receive(MAX_FRAME, SILENCE, || true).map_err(lost)? {
             FromMaster::Opened { renew } => renew,
             FromMaster::Refused(why) => return Err(Error::new(ErrorKind::Refused, why)),

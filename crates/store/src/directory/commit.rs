@@ -70,9 +70,8 @@ impl Directory {
                 if mode == Mode::ReplaceValue {
                     self.catalog.objects[id as usize].pin = self.pin_of(key);
                 }
-                let version = self.next_version();
-                self.committing.insert(hash, version);
-                self.catalog.objects[id as usize].version = version;
+                self.committing.insert(hash, id);
+                self.catalog.objects[id as usize].version = self.next_version();
                 self.catalog.record(id, needs);
                 Step::Recording(id)
             };

@@ -147,7 +147,10 @@ impl Directory {
         let holder = &mut self.catalog.holders[mount.holder];
         if outcome.lost > 0 {
             let Unmounted { lost, lost_pinned, .. } = outcome;
-            log::warn!(
+            // The holder logs every loss itself.
+            let level = if lost_pinned > 0 { log::Level::Warn } else { log::Level::Info };
+            log::log!(
+                level,
                 "the drain of holder {:?} leaves {lost} objects behind, {lost_pinned} of them pinned",
                 holder.name
             );

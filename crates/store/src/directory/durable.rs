@@ -71,6 +71,7 @@ impl Directory {
             return;
         }
         self.revision += 1;
+        self.record.saving_horizons.push_back((self.revision, self.absentees.horizon()));
         let durable = Durable {
             cluster: self.cluster,
             epoch: self.epoch,

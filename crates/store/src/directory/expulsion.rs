@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use super::catalog::hash;
-use super::pool::{Departure, Standing};
+use super::pool::{Departure, Needs, Standing};
 use super::{Directory, HolderId, NONE, STEPS_PER_OBJECT};
 use crate::Pin;
 use crate::wire::Absence;
 
 /// The silence after which nothing new is placed on a holder, and after which a master suspects that it is cut off.
-const LATE: Duration = Duration::from_secs(1);
+pub const LATE: Duration = Duration::from_secs(1);
 
 impl Directory {
     pub(super) fn lose_contact(&mut self, id: HolderId) {
@@ -20,9 +20,17 @@ impl Directory {
     }
 
     pub(super) fn age_holders(&mut self, step: Duration) {
-        // If it hears no holder, the master may be the one that is cut off. It then expels only to end a wait.
+        // If it hears no holder, the master may be the one that is cut off. It then blames a holder only for the
+        // time that a client, which it does hear, waits for that holder.
         let hears_holders = self.heard_holder_at.is_some_and(|at| self.now < at + LATE);
-        let is_waited_for = self.pending.iter().any(|pending| self.clients.contains_key(&pending.conn));
+        let hears_clients = self.heard_client_at.is_some_and(|at| self.now < at + LATE);
+        let waiting = self.pending.iter().filter(|pending| hears_clients && self.clients.contains_key(&pending.conn));
+        let waiting: Vec<_> = waiting.map(|pending| &pending.needs).collect();
+        let is_waited_for = |id: HolderId, is_awaited: bool| {
+            let needs_it = |needs: &&Needs| needs.applied.iter().any(|(holder, _)| *holder == id);
+            let needs_any = |needs: &&Needs| needs.position > self.record.confirmed;
+            waiting.iter().any(|needs| is_awaited || needs_it(needs) || needs_any(needs))
+        };
         let timeout = self.config.holder_timeout;
         let mut silent = Vec::new();
         for (id, holder) in self.catalog.holders.iter_mut().filter(|(_, holder)| holder.departure.is_none()) {
@@ -30,12 +38,12 @@ impl Directory {
                 continue;
             }
             holder.silence += step;
-            if hears_holders || holder.hung_up {
+            if hears_holders || holder.hung_up || is_waited_for(id, holder.awaited) {
                 holder.blame += step;
             }
             holder.late = holder.silence >= LATE.min(timeout / 2);
             holder.overdue = holder.silence >= timeout;
-            if holder.blame >= timeout || (holder.overdue && is_waited_for) {
+            if holder.blame >= timeout {
                 silent.push(id);
             }
         }
@@ -61,12 +69,13 @@ impl Directory {
         if let Some(conn) = self.catalog.holders[id].conn {
             self.close(conn);
         }
+        let revision = self.members_changed();
         let now = self.next_version();
         self.record.latest_left = now;
         self.record.lose_member();
         let holder = &mut self.catalog.holders[id];
         if holder.awaited {
-            self.record.lose_unlisted(&mut self.absentees);
+            self.record.lose_unlisted(&mut self.absentees, revision);
         }
         let may_have_objects = holder.awaited || !holder.dying.is_empty() || holder.pieces().next().is_some();
         let mut lists_keys = false;
@@ -86,7 +95,6 @@ impl Directory {
             self.record_change(keys, before);
         }
         self.record.changes.position += 1;
-        let revision = self.members_changed();
         self.catalog.holders[id].departure = Some(Departure { revision, next_slot: 0, lists_keys });
     }
 

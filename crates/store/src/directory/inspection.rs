@@ -92,7 +92,7 @@ impl Directory {
                 extents.push((piece.offset, piece.len));
             }
             assert_eq!(mount.held, held, "a mount's bytes are miscounted");
-            if holder.standing == Standing::Serving {
+            if holder.standing == Standing::Serving && holder.departure.is_none() {
                 let space = Space::around(mount.state.len, extents).expect("pieces overlap");
                 assert!(space == mount.space, "a mount's holes are wrong");
             }

@@ -4,6 +4,7 @@
 
 use std::time::Duration;
 
+use super::expulsion::LATE;
 use super::pool::{Holder, Pass, Return, Standing};
 use super::{Conn, Directory, HolderId};
 use crate::Version;
@@ -74,7 +75,7 @@ impl Directory {
         }
         let known = known.map(|(id, _)| id);
         let namesake = self.namesake(&join.name).filter(|namesake| Some(*namesake) != known);
-        if namesake.is_some_and(|id| self.catalog.holders[id].is_responsive()) {
+        if namesake.map(|id| &self.catalog.holders[id]).is_some_and(|it| it.conn.is_some() && it.blame < LATE) {
             return Err(Some(FromMaster::NameTaken));
         }
 

@@ -146,8 +146,8 @@ pub struct Directory {
     channels: Map<u64, Conn>,
     holder_conns: Map<Conn, HolderId>,
     pending: VecDeque<Pending>,
-    /// The version of each commit that waits for holders, by its key's hash.
-    committing: Map<u64, Version>,
+    /// Each reservation whose commit waits for holders, by its key's hash.
+    committing: Map<u64, ObjectId>,
     /// A commit with a lower version starts again, since a remove by pattern has overtaken it.
     oldest_to_install: Version,
     copying: Copying,
@@ -166,6 +166,7 @@ pub struct Directory {
     ticked_at: Duration,
     beat_at: Duration,
     heard_holder_at: Option<Duration>,
+    heard_client_at: Option<Duration>,
     counters: Status,
     actions: VecDeque<Action>,
 }
@@ -218,6 +219,7 @@ impl Directory {
             ticked_at: now,
             beat_at: now,
             heard_holder_at: None,
+            heard_client_at: None,
             counters: Status::default(),
             actions: VecDeque::new(),
         };
@@ -236,8 +238,8 @@ impl Directory {
         let in_place = match (self.holder_conns.get(&conn), message) {
             (Some(&holder), message) => self.hear_holder(holder, message),
             (None, message) if self.clients.contains_key(&conn) => self.hear_client(conn, message),
-            (None, ToMaster::Open { channel }) => {
-                self.open(conn, channel);
+            (None, ToMaster::Open { channel, knows_others }) => {
+                self.open(conn, channel, knows_others);
                 true
             }
             (None, ToMaster::Join(join)) => self.join(conn, *join),
@@ -261,6 +263,7 @@ impl Directory {
         self.set_time(now);
         self.saved = self.saved.max(revision);
         self.save_failure = None;
+        self.record.note_saved(self.saved);
         self.welcome_admitted();
         self.settle();
     }

@@ -228,8 +228,6 @@ pub struct Needs {
     pub applied: Vec<(HolderId, u64)>,
     /// The revision of the state that must be saved.
     pub revision: u64,
-    /// One that is waited for only while saving works.
-    pub first_change_revision: u64,
     /// How far some holder must have the record of changes.
     pub position: u64,
 }

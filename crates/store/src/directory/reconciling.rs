@@ -35,6 +35,10 @@ impl Directory {
         if self.recovering && may_check && !self.has_objects_to_check() {
             self.recovering = false;
             self.record.is_untidy = true;
+            if self.record.last_changed > 0 && self.catalog.index.len() > 0 {
+                // The first change would have to wait for this, and the disk may be full by then.
+                self.note_epoch_with_changes();
+            }
             let (objects, holders) = (self.catalog.index.len(), self.catalog.holders.len());
             log::info!("epoch {} serves {objects} objects from {holders} holders", self.term);
         }

@@ -3,6 +3,8 @@
 //! A change is answered once the saved state accounts for it and a holder has it, so that either can be lost. The
 //! state lists the changes while they are few. Beyond that it says only whether the holders have them.
 
+use std::collections::VecDeque;
+
 use super::absentees::Absentees;
 use super::changes::Changes;
 use super::durable::SavedChanges;
@@ -52,6 +54,15 @@ pub struct Recording {
     /// When a member last left. A change after that is later than every value that an absentee has.
     pub latest_left: Version,
 
+    /// The earliest entry that a member needs by the saved state, and by each revision that is being saved. Holders
+    /// must keep what the next master would ask them for.
+    saved_horizon: Option<Version>,
+    pub saving_horizons: VecDeque<(u64, Option<Version>)>,
+
+    /// The revision of the state and the position in the record that say for whom nothing is recorded any more. No
+    /// change is answered before both are safe.
+    last_loss: (u64, u64),
+
     /// Earlier masters recorded changes up to here that only holders have.
     unlisted_until: Option<Version>,
     /// Each change that the state does not list is with some member, since none has gone.
@@ -79,6 +90,7 @@ impl Recording {
             latest_left: start,
             unlisted_until: saved.unlisted_until.map(|until| until.min(start)),
             is_intact: true,
+            saved_horizon: absentees.horizon(),
             unknown_to_strangers: last_changed,
             last_changed,
             ..Self::default()
@@ -87,16 +99,32 @@ impl Recording {
             record.changes.add(change, false);
         }
         if !saved.holders_have_unlisted {
-            record.lose_unlisted(absentees);
+            record.lose_unlisted(absentees, 0);
         }
         record
     }
 
-    /// A member that may have had the only copy of what earlier masters recorded has not reported it.
-    pub fn lose_unlisted(&mut self, absentees: &mut Absentees) {
+    /// A member that may have had the only copy of what earlier masters recorded has not reported it. `revision` is the
+    /// first of the state to say so.
+    pub fn lose_unlisted(&mut self, absentees: &mut Absentees, revision: u64) {
         let count = self.unlisted_until.take().map_or(0, |until| absentees.stop_recording(until));
         if count > 0 {
             log::warn!("the record of changes is lost for {count} absent holders, so their objects are in doubt");
+            self.note_loss(revision);
+        }
+    }
+
+    fn note_loss(&mut self, revision: u64) {
+        self.changes.position += 1;
+        self.last_loss = (revision, self.changes.position);
+    }
+
+    pub fn note_saved(&mut self, saved: u64) {
+        while let Some((_, horizon)) = self.saving_horizons.pop_front_if(|(revision, _)| *revision <= saved) {
+            if self.saved_horizon.is_some() && self.saved_horizon != horizon {
+                self.members_revision += 1;
+            }
+            self.saved_horizon = horizon;
         }
     }
 
@@ -109,6 +137,9 @@ impl Recording {
         for (keys, before) in &self.for_strangers {
             if !self.changes.covers(keys, *before, since) {
                 self.changes.add(Change { keys: keys.clone(), before: *before, at: now }, false);
+                // They have been answered already, and no holder has them.
+                self.confirmed = self.changes.position;
+                self.is_intact = false;
             }
         }
     }
@@ -118,7 +149,11 @@ impl Directory {
     /// Makes sure that no value which the key has had so far returns.
     pub(super) fn end_all_values(&mut self, hash: u64, needs: &mut Needs) {
         // A put that is being committed comes after the remove, though its version is lower.
-        let before = self.committing.get(&hash).copied().unwrap_or_else(|| self.next_version());
+        let before = self
+            .committing
+            .get(&hash)
+            .map(|id| self.catalog.object(*id).version)
+            .unwrap_or_else(|| self.next_version());
         self.end_values(hash, before, needs);
     }
 
@@ -174,14 +209,19 @@ impl Directory {
         needs.position = self.record.changes.position;
     }
 
-    /// A master that began with no state cannot know that no holder of an earlier one is still to come.
-    fn remember_for_strangers(&mut self, keys: Keys, before: Version, needs: &mut Needs) {
+    pub(super) fn note_epoch_with_changes(&mut self) {
         if self.record.last_changed < self.epoch {
             self.record.last_changed = self.epoch;
             self.record.last_changed_revision = self.request_save();
         }
-        // A full disk must not stop every put for the sake of a holder that may not exist.
-        needs.first_change_revision = self.record.last_changed_revision;
+    }
+
+    /// A master that began with no state cannot know that no holder of an earlier one is still to come.
+    fn remember_for_strangers(&mut self, keys: Keys, before: Version, needs: &mut Needs) {
+        self.note_epoch_with_changes();
+        let (loss_revision, loss_position) = self.record.last_loss;
+        needs.revision = needs.revision.max(self.record.last_changed_revision).max(loss_revision);
+        needs.position = needs.position.max(loss_position);
         let record = &mut self.record;
         let is_repeated = record.for_strangers.last().is_some_and(|last| last.0 == keys && last.1 == before);
         if record.for_strangers.len() >= self.config.record.for_strangers {
@@ -274,12 +314,14 @@ impl Directory {
 
     fn member_list(&mut self) -> MemberList {
         let as_of = self.next_version();
+        let saving = self.record.saving_horizons.iter().map(|(_, horizon)| *horizon);
+        let horizons = saving.chain([self.record.saved_horizon, self.absentees.horizon()]);
         MemberList {
             cluster: self.cluster,
             as_of,
             members: self.members(),
             forgotten: self.absentees.forgotten,
-            horizon: self.absentees.horizon().unwrap_or(as_of),
+            horizon: horizons.flatten().min().unwrap_or(as_of),
         }
     }
 
@@ -310,9 +352,8 @@ impl Directory {
             self.trim_record();
         }
         if has_forgotten || overflow.is_some() {
-            // Later changes are answered only once a holder knows that they are not recorded.
-            self.record.changes.position += 1;
-            self.members_changed();
+            let revision = self.members_changed();
+            self.record.note_loss(revision);
         }
         self.record.is_untidy = false;
         self.discard_abandoned_parts();

@@ -3,7 +3,7 @@
 use super::catalog::{Object, ObjectState, Piece, hash};
 use super::pool::{Pass, Standing};
 use super::space::Space;
-use super::{Directory, HolderId, Map, MountId, NONE};
+use super::{Directory, HolderId, Map, MountId, NONE, ObjectId};
 use crate::limits::MAX_PIECES_PER_HOLDER;
 use crate::wire::{Change, Record};
 
@@ -47,7 +47,10 @@ impl Directory {
 
         let current = self.catalog.find(&key);
         let is_same = |object: &Object| object.version == version && object.size == size;
-        let known = current.filter(|id| is_same(self.catalog.object(*id)));
+        // A commit may still be waiting for its other holders.
+        let committing = || self.committing.get(&hash(&key)).copied();
+        let is_it = |id: &ObjectId| is_same(self.catalog.object(*id));
+        let known = current.filter(is_it).or_else(|| committing().filter(is_it));
         let known = known.or_else(|| self.catalog.find_unindexed(hash(&key), is_same));
         let object = known.unwrap_or_else(|| {
             let mut object = Object::new(key, size, replicas, pin);

@@ -85,7 +85,6 @@ impl Directory {
     fn are_met(&self, needs: &Needs) -> bool {
         needs.are_applied(&self.catalog.holders)
             && needs.revision <= self.saved
-            && (needs.first_change_revision <= self.saved || self.save_failure.is_some())
             && needs.position <= self.record.confirmed
     }
 

@@ -21,12 +21,12 @@ pub struct Session {
 }
 
 impl Directory {
-    pub(super) fn open(&mut self, conn: Conn, channel: u64) {
+    pub(super) fn open(&mut self, conn: Conn, channel: u64, knows_others: bool) {
         if let Some(&earlier) = self.channels.get(&channel) {
             self.close(earlier);
         }
-        if self.holder_conns.is_empty() && !self.config.is_elected {
-            // The holders may be with another master, whose values this client's changes must come after.
+        if (knows_others || self.holder_conns.is_empty()) && !self.config.is_elected {
+            // Some holders may be with another master, whose values this client's changes must come after.
             self.raise_epoch(0);
         }
         self.channels.insert(channel, conn);
@@ -38,6 +38,7 @@ impl Directory {
     pub(super) fn hear_client(&mut self, conn: Conn, message: ToMaster) -> bool {
         let Some(session) = self.clients.get_mut(&conn) else { return false };
         session.silence = Duration::ZERO;
+        self.heard_client_at = Some(self.now);
         match message {
             ToMaster::Renew => {}
             ToMaster::Ask(request) if !std::mem::replace(&mut session.asking, true) => self.begin(conn, request),

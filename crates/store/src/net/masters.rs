@@ -73,6 +73,10 @@ impl Masters {
         self.listed.len() == 1 && lock(&self.last_leader).as_ref().is_none_or(|(last, _)| *last == self.listed[0])
     }
 
+    pub fn are_several(&self) -> bool {
+        self.listed.len() > 1
+    }
+
     /// An address on the way to the masters.
     pub fn any_address(&self) -> Option<SocketAddr> {
         let mut all = self.listed.iter().chain(self.etcd.iter().flat_map(Etcd::endpoints));
@@ -81,7 +85,7 @@ impl Masters {
 
     /// Keeps looking for a better master, until the last handle has gone.
     pub fn watch(self: &Arc<Self>) -> Result<()> {
-        if self.listed.len() < 2 {
+        if !self.are_several() {
             return Ok(());
         }
         let masters = Arc::downgrade(self);

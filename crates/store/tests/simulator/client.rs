@@ -131,7 +131,7 @@ impl World {
             let Some(link) = self.dial(Node::Client(id)) else { return self.hang_up_client(id) };
             self.clients[id].link = Some(link);
             self.clients[id].sites.clear();
-            self.send_up(link, Some(ToMaster::Open { channel: id as u64 }));
+            self.send_up(link, Some(ToMaster::Open { channel: id as u64, knows_others: !self.plan.is_elected }));
         }
         self.tell_master(id, ToMaster::Ask(request));
     }

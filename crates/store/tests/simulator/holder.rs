@@ -21,6 +21,8 @@ pub struct Holder {
     pub trouble: Trouble,
     pub link: Option<usize>,
     pub member: Option<Version>,
+    /// That of the last master that it reported to.
+    pub cluster: u64,
     /// Until when a master had cause to doubt it, and when the leader last heard from it.
     pub suspect_until: Time,
     pub last_heard: Time,
@@ -86,6 +88,7 @@ impl World {
             trouble: Trouble::default(),
             link: None,
             member: None,
+            cluster: 0,
             suspect_until: 0,
             last_heard: 0,
             reported_at: 0,
@@ -180,7 +183,7 @@ impl World {
         holder.heard_master_at = self.now;
         let mut welcome = None;
         match &mut message {
-            FromMaster::Welcome { membership, report: true } => welcome = Some(membership.member),
+            FromMaster::Welcome { membership, report: true } => welcome = Some(*membership),
             FromMaster::Commands { commands, .. } => {
                 for command in commands {
                     match command {
@@ -196,11 +199,12 @@ impl World {
         }
         let holder = &mut self.holders[id];
         let stays = holder.ledger.receive(message, &mut holder.memory);
-        if stays && welcome.is_some() {
+        if let Some(membership) = welcome.filter(|_| stays) {
             if holder.member.is_some() && holder.ledger.records().next().is_some() {
                 self.checker.see("a holder that returned with objects");
             }
-            holder.member = welcome;
+            holder.member = Some(membership.member);
+            holder.cluster = membership.cluster;
             holder.is_refused = false;
             holder.reported_at = self.now;
         }

@@ -58,7 +58,9 @@ impl World {
     /// What lies on a holder that is out of the pool may be missed for now, and only for now.
     pub fn note_hidden_keys(&mut self) {
         let Some(leader) = self.leading().and_then(|it| self.masters[it].directory.as_ref()) else { return };
-        let is_out = |holder: &&Holder| holder.is_alive && !holder.member.is_some_and(|it| leader.serves(it));
+        let cluster = self.disk().durable.cluster;
+        let is_in = |holder: &Holder| holder.cluster == cluster && holder.member.is_some_and(|it| leader.serves(it));
+        let is_out = |holder: &&Holder| holder.is_alive && !is_in(holder);
         for record in self.holders.iter().filter(is_out).flat_map(|holder| holder.ledger.records()) {
             self.checker.hide(key_of(record), record.len < record.size);
         }
@@ -94,6 +96,8 @@ impl World {
         if self.masters[master].is_deposed {
             holder.suspect_until = holder.suspect_until.max(self.now + PATIENCE + SECOND);
             self.checker.see("a deposed master that a holder reached");
+        } else if matches!(message, ToMaster::Leave { .. }) || holder.cluster != self.masters[master].cluster {
+            holder.suspect_until = holder.suspect_until.max(self.now);
         } else if !matches!(message, ToMaster::Join(_)) {
             holder.last_heard = self.now;
         }

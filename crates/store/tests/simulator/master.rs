@@ -227,6 +227,11 @@ impl World {
                 }
             }
             Action::Close(link) => {
+                if let Node::Holder(holder) = self.links[link as usize].caller
+                    && self.now < self.masters[master].disk_full_until
+                {
+                    self.holders[holder].suspect_until = self.holders[holder].suspect_until.max(self.now);
+                }
                 self.close_at_master(link as usize);
                 self.send_down(link as usize, None);
             }

@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use std::thread;
 
 use polyrail::{Engine, Settings};
-use polyrail_lab::eventually;
+use polyrail_lab::{Lab, Layout, Node, UNSHAPED, eventually};
 use polyrail_store::internal::frame::{self, Incoming};
 use polyrail_store::internal::handshake::{MAX_HANDSHAKE, Opening, Role, Verdict};
 use polyrail_store::internal::wire::VERSION;
@@ -14,18 +14,18 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::rig::*;
-use crate::servers::Recipe;
+use crate::servers::{MasterProcess, Recipe};
 
 const SECRET: &str = "correct horse";
 
-fn with_token(token: Option<&str>) -> Settings {
+fn settings_with(token: Option<&str>) -> Settings {
     let mut settings = Settings::default();
     settings.token = token.map(String::from);
     settings
 }
 
 fn connect_with(master: &str, token: Option<&str>) -> Result<Store> {
-    builder(master).settings(with_token(token)).connect()
+    builder(master).settings(settings_with(token)).connect()
 }
 
 /// One end of a handshake, played by hand.
@@ -61,7 +61,7 @@ fn without_the_token_neither_the_master_nor_a_holder_can_be_used() {
     for token in [None, Some("wrong horse")] {
         let error = assert_fails(connect_with(&address, token), ErrorKind::Unauthorized, "token");
         assert!(!error.to_string().contains("horse"), "{error}");
-        let stranger = Engine::builder().listen("127.0.0.1").settings(with_token(token)).start().unwrap();
+        let stranger = Engine::builder().listen("127.0.0.1").settings(settings_with(token)).start().unwrap();
         let refusal = stranger.connect(&holder.engine().address().to_string()).err().unwrap();
         assert_eq!(refusal.kind(), polyrail::ErrorKind::Unauthorized);
     }
@@ -122,5 +122,48 @@ fn a_master_of_another_version_is_refused_with_both_named() {
             let error = assert_fails(connect_with(&address, None), ErrorKind::Version, &address);
             assert_names_both(&error.to_string(), version);
         });
+    }
+}
+
+#[test]
+fn without_a_token_a_master_admits_its_own_machine_by_any_address_and_others_only_if_told_to() {
+    let Some(mut lab) = Lab::new() else { return };
+    let hosts = [(); 2].map(|()| lab.host(Layout::Routed, &[UNSHAPED]));
+    let address = hosts[0].address(0).to_string();
+    for no_token in [false, true] {
+        let master = MasterProcess::on(&hosts[0]);
+        master.call(no_token, |master, no_token| {
+            let mut options = Recipe { address: "0.0.0.0".into(), ..Recipe::in_memory() }.options();
+            options.no_token = no_token;
+            *master = Some(Master::start(options).unwrap());
+        });
+        for (host, is_admitted) in [(&hosts[0], true), (&hosts[1], no_token)] {
+            Node::<()>::on(host).call((address.clone(), is_admitted), |(), (address, is_admitted)| {
+                let store = Store::builder(address).settings(Settings::default()).connect();
+                if is_admitted {
+                    let store = store.unwrap();
+                    let _mount = store.mount(MIB).unwrap();
+                    Objects::new("k", 1, 100).put(&store).assert_present(&store);
+                } else {
+                    assert_fails(store, ErrorKind::Unauthorized, "POLYRAIL_TOKEN");
+                }
+            });
+        }
+    }
+}
+
+#[test]
+fn a_token_is_trimmed_wherever_it_is_given_and_a_password_is_never_quoted() {
+    let mut options = Recipe::in_memory().options();
+    options.token = Some(format!("{SECRET}\n"));
+    let master = Master::start(options).unwrap();
+    connect_with(&master.address().to_string(), Some(&format!(" {SECRET}\r\n"))).unwrap();
+
+    for address in ["etcd://user:horse@127.0.0.1:1", "user:horse@127.0.0.1:1", "https://user:horse@127.0.0.1/x"] {
+        let mut options = Recipe::with_etcd(address).options();
+        options.listen = "127.0.0.1:0".into();
+        for result in [connect_with(address, None).map(drop), Master::start(options).map(drop)] {
+            assert!(!assert_fails(result, ErrorKind::Invalid, "password").to_string().contains("horse"));
+        }
     }
 }

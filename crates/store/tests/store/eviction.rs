@@ -134,3 +134,38 @@ fn the_index_is_bounded_and_large_lookups_stay_exact_under_eviction() {
     }
     assert!(sizes.iter().all(|per_key| (50..300).contains(per_key)), "bytes for each key: {sizes:?}");
 }
+
+#[test]
+fn what_exists_has_reported_goes_only_after_every_other_unpinned_object_until_its_lease_ends() {
+    for (lease, is_kept) in [(Duration::from_secs(600), true), (Duration::from_millis(1), false)] {
+        let pool = Pool::with(|options| options.lease = lease);
+        let (store, _mounts) = pool.holder("h", &[MIB]);
+        let prefix = Objects::new("prefix", 4, 64 * KIB).put(&store);
+        assert!(store.exists_many(&prefix.keys).into_iter().all(Result::unwrap));
+        std::thread::sleep(Duration::from_millis(200));
+        flood(&store, "other", 100, 64 * KIB);
+        assert_eq!(prefix.missing(&store).is_empty(), is_kept);
+
+        let soft = Objects::new("soft", 16, 64 * KIB).put_with(&store, &pinned(Pin::Soft));
+        soft.assert_present(&store);
+    }
+}
+
+#[test]
+fn an_upsert_keeps_the_pin_unless_it_is_given_one() {
+    let pool = Pool::new();
+    let (store, _mounts) = pool.holder("h", &[MIB]);
+    put_with(&store, "k", b"first", &pinned(Pin::Hard)).unwrap();
+    for (pin, unpin, expected) in [
+        (Pin::None, false, Pin::Hard),
+        (Pin::Soft, false, Pin::Soft),
+        (Pin::None, false, Pin::Soft),
+        (Pin::None, true, Pin::None),
+    ] {
+        let mut options = replacing();
+        options.pin = pin;
+        options.unpin = unpin;
+        put_with(&store, "k", b"later", &options).unwrap();
+        assert_eq!(store.describe_many(&["k"]).remove(0).unwrap().pin, expected);
+    }
+}

@@ -3,13 +3,11 @@
 use std::thread;
 use std::time::Duration;
 
-use polyrail_lab::{Cut, Lab, Layout, Node, UNSHAPED, eventually};
+use polyrail_lab::{Cut, Lab, Layout, UNSHAPED, eventually};
 use polyrail_store::ErrorKind::{NotFound, TimedOut, Unreachable};
-use polyrail_store::{Master, Store};
 
 use crate::proxy::Proxy;
 use crate::rig::*;
-use crate::servers::Recipe;
 
 fn impatient_pool() -> Pool {
     Pool::with(|options| options.holder_timeout = HOLDER_TIMEOUT)
@@ -170,22 +168,8 @@ fn clients_that_crash_again_and_again_leave_nothing_behind() {
 fn replicas_lie_on_different_hosts_and_reads_leave_one_that_is_blackholed() {
     let Some(mut lab) = Lab::new() else { return };
     let [home, far, lost] = [(); 3].map(|()| lab.host(Layout::Routed, &[UNSHAPED]));
-    let (master, address) = (Node::<Option<Master>>::on(&home), format!("{}:50051", home.address(0)));
-    let recipe = Recipe { address: address.clone(), holder_timeout: Some(HOLDER_TIMEOUT), ..Recipe::in_memory() };
-    master.call(recipe, |master, recipe| {
-        let mut options = recipe.options();
-        options.token = with_token().token;
-        *master = Some(Master::start(options).unwrap());
-    });
-    let join = |host, name: &str, size: usize| {
-        let node = Node::<Remote>::on(host);
-        node.call((address.clone(), name.to_owned(), size), |remote, (master, name, size)| {
-            let store = Store::builder(master).name(name).settings(with_token()).connect().unwrap();
-            remote.mounts.extend((size > 0).then(|| store.mount(size).unwrap()));
-            remote.store = Some(store);
-        });
-        node
-    };
+    let (_master, address) = master_on(&home);
+    let join = |host, name, size| Remote::start_on(host, &address, name, size);
     let _holders = [join(&lost, "lost 1", 16 * MIB), join(&lost, "lost 2", 16 * MIB), join(&far, "far", 4 * MIB)];
     let client = join(&home, "client", 0);
     let objects = client.call((), |remote, ()| Objects::new("k", 30, 100_000).put_with(remote.store(), &replicas(2)));

@@ -1,12 +1,15 @@
 //! The store with real masters and engines, in this process and in others. All traffic stays on loopback, or in
 //! network namespaces that a test makes.
 
+mod absences;
 mod access;
 mod bad_input;
 mod election;
 mod eviction;
+mod exhaustion;
 mod formats;
 mod holders;
+mod leaving;
 mod monitoring;
 mod mounts;
 mod objects;

@@ -71,7 +71,9 @@ impl Stage {
         self.durable.epoch += 1;
         self.directory = Directory::new(Config::default(), self.durable.clone(), false, NOW);
         self.ledger.connected();
-        [WRITER, RIVAL].into_iter().for_each(|conn| self.send(conn, ToMaster::Open { channel: conn }));
+        [WRITER, RIVAL]
+            .into_iter()
+            .for_each(|conn| self.send(conn, ToMaster::Open { channel: conn, knows_others: false }));
     }
 
     /// Takes a message through its bytes. `None`: they no longer decode.
@@ -156,7 +158,7 @@ fn space_that_may_still_be_written_is_given_out_only_behind_a_fence() {
     let endings: [fn(&mut Stage, u64); 3] = [
         |stage, ticket| _ = stage.commit(WRITER, ticket, Written::Unknown),
         |stage, _| stage.directory.closed(NOW, WRITER),
-        |stage, _| stage.send(9, ToMaster::Open { channel: WRITER }),
+        |stage, _| stage.send(9, ToMaster::Open { channel: WRITER, knows_others: false }),
     ];
     for end in endings {
         let mut stage = Stage::new(None);
@@ -241,6 +243,25 @@ fn a_holder_refuses_a_master_of_an_earlier_epoch() {
         assert!(!stage.ledger.receive(drop, &mut stage.windows));
     }
     assert_eq!(stage.ledger.records().count(), 1);
+}
+
+#[test]
+fn replicas_are_apart_only_if_their_machines_are() {
+    let mut stage = Stage::new(None);
+    // The first has the most room and an address of its own, but shares the machine of the stage's holder.
+    for (conn, machine, len) in [(10, "", 4 * POOL), (11, "elsewhere", POOL)] {
+        let (name, host) = (format!("h{conn}"), if conn == 10 { "10.0.0.2" } else { "" }.into());
+        let identity = Identity { name, host, machine: machine.into(), stamps: vec![conn as u8], card: Vec::new() };
+        let mut ledger = Ledger::new(identity);
+        ledger.connected();
+        stage.send(conn, ledger.poll().unwrap());
+        stage.send(conn, ToMaster::Mounts(vec![MountState { len, ..mount(1) }]));
+        stage.send(conn, ToMaster::Reported { last_stamp: 0 });
+    }
+    let placement = Placement { replicas: 2, prefer: vec!["h".into()], ..Placement::default() };
+    stage.send(WRITER, ToMaster::Ask(Request::Reserve { objects: vec![("k".into(), 100)], placement }));
+    let (_, sites, _) = stage.answers.pop().unwrap();
+    assert_eq!(sites.iter().map(|site| &site.holder).collect::<Vec<_>>(), ["h", "h11"]);
 }
 
 #[test]

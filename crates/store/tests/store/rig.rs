@@ -6,14 +6,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use polyrail::{Settings, Transport};
-use polyrail_lab::Node;
+use polyrail_lab::{Host, Node};
 use polyrail_store::{
     Error, ErrorKind, Master, MasterOptions, Mount, Pin, Put, PutOptions, Result, Source, Status, Store, StoreBuilder,
     Stored,
 };
 use serde::{Deserialize, Serialize};
 
-use crate::servers::Recipe;
+use crate::servers::{MasterProcess, Recipe};
 use crate::values::value;
 
 pub const KIB: usize = 1 << 10;
@@ -86,6 +86,18 @@ pub fn with_token() -> Settings {
     settings
 }
 
+/// A master with the token, and its address.
+pub fn master_on(host: &Host) -> (MasterProcess, String) {
+    let (node, address) = (MasterProcess::on(host), format!("{}:50051", host.address(0)));
+    let recipe = Recipe { address: address.clone(), holder_timeout: Some(HOLDER_TIMEOUT), ..Recipe::in_memory() };
+    node.call(recipe, |master, recipe| {
+        let mut options = recipe.options();
+        options.token = with_token().token;
+        *master = Some(Master::start(options).unwrap());
+    });
+    (node, address)
+}
+
 /// A client in another process, which can be paused or killed.
 #[derive(Default)]
 pub struct Remote {
@@ -99,6 +111,17 @@ impl Remote {
         node.call((master.to_owned(), name.to_owned(), sizes.to_vec()), |remote, (master, name, sizes)| {
             let (store, mounts) = hold(&master, &name, &sizes);
             *remote = Remote { mounts, store: Some(store) };
+        });
+        node
+    }
+
+    /// One with the token on another host, which lends `size` bytes unless that is zero.
+    pub fn start_on(host: &Host, master: &str, name: &str, size: usize) -> Node<Remote> {
+        let node = Node::<Remote>::on(host);
+        node.call((master.to_owned(), name.to_owned(), size), |remote, (master, name, size)| {
+            let store = Store::builder(master).name(name).settings(with_token()).connect().unwrap();
+            remote.mounts.extend((size > 0).then(|| store.mount(size).unwrap()));
+            remote.store = Some(store);
         });
         node
     }

@@ -4,11 +4,11 @@ use std::thread;
 use std::time::Duration;
 
 use polyrail::Transport;
-use polyrail_lab::{eventually, has_library};
+use polyrail_lab::{Lab, Layout, Node, eventually, has_library};
 use polyrail_store::ErrorKind::{NoSpace, NotFound};
 use polyrail_store::internal::frame;
 use polyrail_store::internal::wire::{Request, ToMaster, Written};
-use polyrail_store::{Pin, PutOptions, Stored};
+use polyrail_store::{Get, Pin, PutOptions, Store, Stored, Target};
 
 use crate::proxy::Proxy;
 use crate::races::READS;
@@ -181,4 +181,47 @@ fn puts_whose_connection_keeps_breaking_take_effect_once() {
     all.iter().for_each(|objects| objects.assert_present(&store));
     eventually("no space is left reserved", || pool.status().reserved == 0);
     assert_eq!((pool.status().pieces, pool.status().puts), (300, 300));
+}
+
+#[test]
+fn a_get_leaves_none_of_the_bytes_of_a_key_that_took_its_place() {
+    for (is_replaced, is_region) in [(false, false), (true, false), (false, true), (true, true)] {
+        let pool = Pool::new();
+        let ((store, _mounts), proxy) = (pool.holder("h", &[2 * MIB + 64]), Proxy::to(&pool.address));
+        let reader = connect(&proxy.address);
+        store.put("mine", &vec![b'm'; 2 * MIB]).unwrap();
+        let mut bytes = vec![0; 2 * MIB];
+        let region = reader.engine().register(bytes.clone(), polyrail::Rights::None).unwrap();
+        let target = if is_region {
+            Target::Region { region: &region, offset: 0, len: 2 * MIB }
+        } else {
+            Target::Bytes(&mut bytes)
+        };
+        proxy.hold_answers();
+        let found = thread::scope(|scope| {
+            let get = scope.spawn(|| reader.get_many_into(&mut [Get::new("mine", [target])]).remove(0));
+            eventually("it has been looked up", || pool.status().hits > 0);
+            if is_replaced { store.upsert("mine", b"new") } else { store.remove("mine") }.unwrap();
+            store.put("theirs", &vec![b'T'; 2 * MIB]).unwrap();
+            proxy.release();
+            get.join().unwrap()
+        });
+        assert_eq!(found.map(|found| found.size).ok(), is_replaced.then_some(3));
+        assert!(!bytes.contains(&b'T') && !region.into_vec().unwrap().contains(&b'T'));
+    }
+}
+
+#[test]
+fn a_put_and_a_get_outlast_the_timeout_while_they_make_progress() {
+    let Some(mut lab) = Lab::new() else { return };
+    let [home, far] = [(); 2].map(|()| lab.host(Layout::Routed, &[16]));
+    let (_master, address) = master_on(&home);
+    let _holder = Remote::start_on(&far, &address, "far", 16 * MIB);
+    Node::<()>::on(&home).call(address, |(), address| {
+        let mut settings = with_token();
+        settings.timeout = Duration::from_secs(2);
+        let store = Store::builder(address).settings(settings).connect().unwrap();
+        // Four seconds each way.
+        Objects::new("k", 1, 8 * MIB).put(&store).assert_present(&store);
+    });
 }
