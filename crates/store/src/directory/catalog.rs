@@ -26,7 +26,7 @@ pub enum ObjectState {
     Indexed,
     /// A holder has reported it, and it has yet to be checked.
     Reported,
-    /// An absent holder may have the rest. It can be evicted whatever its pin, since that holder may be dead.
+    /// An absent holder may have the rest.
     Incomplete,
 }
 
@@ -61,7 +61,7 @@ impl Object {
     pub fn hold(&self) -> Hold {
         match self.state {
             ObjectState::Reserved | ObjectState::Reported => Hold::Passing,
-            ObjectState::Indexed if self.pin == Pin::Hard => Hold::Pinned,
+            ObjectState::Indexed | ObjectState::Incomplete if self.pin == Pin::Hard => Hold::Pinned,
             ObjectState::Indexed | ObjectState::Incomplete => Hold::Evictable,
         }
     }
@@ -354,7 +354,7 @@ impl Catalog {
         let object = &mut self.objects[id as usize];
         object.state = state;
         if object.is_evictable() {
-            self.policy.insert(id, hash, object.weight(), object.pin != Pin::None);
+            self.policy.insert(id, hash, object.weight(), object.pin == Pin::Soft);
         }
         self.change_hold(id, old_hold, self.object(id).hold());
     }

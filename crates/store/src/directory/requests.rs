@@ -187,7 +187,7 @@ impl Directory {
             reserved.push(match existing {
                 Some(_) if !placement.replace => Err(Refusal::Exists),
                 _ if self.catalog.pieces.len() >= pieces_before + MOST_PIECES => Err(Refusal::Again),
-                _ => self.reserve_one(Object::new(key, size, placement.replicas, placement.pin), &choices),
+                _ => self.reserve_or_displace(key, size, placement, &choices),
             });
         }
         for (_, piece) in reserved.iter().flatten().flat_map(|id| self.catalog.pieces_of(*id)) {
@@ -240,6 +240,26 @@ impl Directory {
             Ok(id)
         };
         place_all().inspect_err(|_| self.catalog.discard(id))
+    }
+
+    /// A hard pin that finds no room takes that of incomplete ones, whose other holders may well be dead.
+    fn reserve_or_displace(
+        &mut self,
+        key: String,
+        size: u64,
+        placement: &Placement,
+        choices: &Choices,
+    ) -> Result<ObjectId, Refusal> {
+        let Placement { replicas, pin, .. } = *placement;
+        while pin == Pin::Hard
+            && let Some(&part) = self.catalog.incomplete.iter().find(|id| !self.catalog.object(**id).is_evictable())
+        {
+            match self.reserve_one(Object::new(key.clone(), size, replicas, pin), choices) {
+                Err(Refusal::Pinned { .. }) => self.evict(part),
+                outcome => return outcome,
+            }
+        }
+        self.reserve_one(Object::new(key, size, replicas, pin), choices)
     }
 
     fn describe_reservations(&self, reserved: Vec<Result<(u64, ObjectId), Refusal>>) -> Response {

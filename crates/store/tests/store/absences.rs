@@ -37,7 +37,7 @@ fn pause_a_holder(has_other_holder: bool, meanwhile: Meanwhile) {
     let (paused, store) = (Remote::start(&recipe.address, "paused", &[2 * MIB]), connect(&recipe.address));
     let [kept, removed, matching, replaced] = ["kept", "removed", "matching", "replaced"]
         .map(|prefix| Objects::new(prefix, 20, 1000).put_with(&store, &pinned(Pin::Hard)));
-    let other = has_other_holder.then(|| hold(&recipe.address, "other", &[2 * MIB]));
+    let other = has_other_holder.then(|| hold(&recipe.address, "other", &[3 * MIB / 2]));
     let split = other.as_ref().map(|_| Objects::new("split", 1, 3 * MIB).put_with(&store, &pinned(Pin::Hard)));
 
     paused.pause();
@@ -64,7 +64,7 @@ fn pause_a_holder(has_other_holder: bool, meanwhile: Meanwhile) {
     }
 
     paused.resume();
-    await_capacity(&store, if has_other_holder { 4 * MIB } else { 2 * MIB });
+    await_capacity(&store, if has_other_holder { 7 * MIB / 2 } else { 2 * MIB });
     split.iter().chain([&kept]).for_each(|objects| objects.assert_present(&store));
     [removed, matching].iter().for_each(|objects| objects.assert_absent(&store));
     assert_eq!(replaced.missing(&store).len(), if has_other_holder { 20 } else { 0 });

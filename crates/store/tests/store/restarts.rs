@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use polyrail_lab::eventually;
-use polyrail_store::ErrorKind::StateFile;
+use polyrail_store::ErrorKind::{NoSpace, StateFile};
 use polyrail_store::{Master, MasterOptions, Pin, PutOptions, Store, Stored};
 use tempfile::TempDir;
 
@@ -166,15 +166,16 @@ fn a_holder_that_dies_with_the_master_takes_only_its_own() {
         (hold(&recipe.address, "survivor", &[MIB]), Remote::start(&recipe.address, "victim", &[MIB]));
     let store = connect(&recipe.address);
     let replicated = Objects::new("replicated", 4, 4 * KIB).put_with(&store, &replicas(2));
-    let split = Objects::new("split", 1, 3 * MIB / 2).put(&store);
+    let split = Objects::new("split", 1, 3 * MIB / 2).put_with(&store, &pinned(Pin::Hard));
     drop((master, victim));
 
     let _master = recipe.start();
     split.assert_absent(&store);
     replicated.assert_present(&store);
     assert_eq!(store.status().unwrap().used, MIB as u64, "the rest of the split object may yet return");
+    assert_fails(store.put("unpinned", &[0; 64 * KIB]), NoSpace, "pins");
     Objects::new("new", 1, MIB / 2).put_with(&store, &pinned(Pin::Hard)).assert_present(&store);
-    assert_eq!(store.status().unwrap().pinned, MIB as u64 / 2, "its part gives way");
+    assert_eq!(store.status().unwrap().pinned, MIB as u64 / 2, "its part gives way to a hard pin");
 }
 
 #[test]
