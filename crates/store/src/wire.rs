@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde::de::{self, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::limits::MAX_KEYS_PER_REQUEST;
+use crate::base::limits::MAX_KEYS_PER_REQUEST;
 use crate::{Listed, Pin, Status, Unmounted, Version};
 
 /// Ends of different versions refuse each other.
@@ -52,9 +52,9 @@ pub enum FromMaster {
     Opened { renew: Duration },
     /// The answer is not ready, and the master is alive.
     Wait,
-    /// Answers `Ask`. `sites` describes the mounts that `response` names and this connection has not been told of.
+    /// Answers `Ask`. `mounts` describes the mounts that `response` names and this connection has not been told of.
     /// With `reset`, it first forgets all that it knew.
-    Answer { reset: bool, sites: Vec<Site>, response: Response },
+    Answer { reset: bool, mounts: Vec<MountInfo>, response: Response },
     /// Answers `Join`. With `report` the holder fences every mount and reports; without, it carries on.
     Welcome { membership: Membership, report: bool },
     /// Answers `Open` or `Join`: why the caller cannot be admitted now. A holder keeps what it has.
@@ -160,7 +160,7 @@ pub struct MountState {
     /// The descriptor that readers use.
     pub data: Vec<u8>,
     /// The descriptor that writers use. Fencing replaces it.
-    pub window: Vec<u8>,
+    pub write_region: Vec<u8>,
     pub drain: Option<DrainRequest>,
 }
 
@@ -196,7 +196,7 @@ pub enum Command {
     Record(Record),
     /// Forget the slot's record, and zero its stamp.
     Drop { slot: u32 },
-    /// Revoke the mount's window and open another.
+    /// Revoke the mount's write region and open another.
     Fence { mount: u64 },
     /// Copy part of an object here.
     Fetch(Box<Fetch>),
@@ -210,7 +210,7 @@ pub enum Command {
     Keep { members: Option<Box<MemberList>>, changes: Vec<Change>, position: u64 },
 }
 
-/// Read `len` bytes from `start` of the object that `from` holds, through the window of `mount`, to `offset`.
+/// Read `len` bytes from `start` of the object that `from` holds, through the write region of `mount`, to `offset`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Fetch {
     pub task: u64,
@@ -219,12 +219,12 @@ pub struct Fetch {
     pub start: u64,
     pub len: u64,
     pub from: Vec<Piece>,
-    pub sites: Vec<Site>,
+    pub mounts: Vec<MountInfo>,
 }
 
 /// How to reach a mount.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Site {
+pub struct MountInfo {
     /// The master's number for it.
     pub id: u32,
     pub holder: String,
@@ -232,14 +232,14 @@ pub struct Site {
     pub card: Vec<u8>,
     pub stamps: Vec<u8>,
     pub data: Vec<u8>,
-    pub window: Vec<u8>,
+    pub write_region: Vec<u8>,
 }
 
-/// Bytes `start..start + len` of an object, at `offset` of a site. They are intact while `slot` holds `stamp`.
+/// Bytes `start..start + len` of an object, at `offset` of a mount. They are intact while `slot` holds `stamp`.
 /// Lists of pieces are in order of replica and then of start. Pieces of one replica may overlap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Piece {
-    pub site: u32,
+    pub mount: u32,
     pub offset: u64,
     pub start: u64,
     pub len: u64,

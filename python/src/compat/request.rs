@@ -252,7 +252,8 @@ impl Request {
             if message.is_some() {
                 Arc::make_mut(batch).set_notification(message)?;
             }
-            (state.posted, state.active) = (None, true);
+            state.posted = None;
+            state.active = true;
             batch.clone()
         };
         let transfer = py.detach(|| self.far_end.submit(&batch));

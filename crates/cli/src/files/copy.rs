@@ -100,7 +100,8 @@ impl Pipeline<'_> {
             let left = self.source.entries[entry].len() - self.requested;
             if self.outcome.changed.contains(&entry) {
                 self.progress.inc(left);
-                (self.waiting, self.requested) = (rest, 0);
+                self.waiting = rest;
+                self.requested = 0;
                 continue;
             }
             let len = left.min((CHUNK_BYTES - used) as u64);

@@ -6,6 +6,7 @@ pub mod master;
 mod objects;
 mod replay;
 mod status;
+mod trace;
 mod watched;
 
 use std::net::SocketAddr;

@@ -4,10 +4,10 @@ use std::io::BufReader;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use polyrail_store::internal::{Replayed, Trace};
 use serde_json::{Value, json};
 
 use super::objects::open;
+use super::trace::{Replayed, Trace};
 use crate::{stop, text};
 
 /// Of the trace's distinct blocks.

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use super::Context;
-use crate::limits::MAX_KEY_BYTES;
+use crate::base::limits::MAX_KEY_BYTES;
+use crate::net::context::Context;
 use crate::{Error, ErrorKind, Result};
 
 /// The most keys in one request.
@@ -42,7 +42,8 @@ impl<'c, I, T> Batch<'c, I, T> {
     }
 
     pub fn end(&mut self, index: usize, result: Result<T>) {
-        (self.results[index], self.advanced) = (Some(result), true);
+        self.results[index] = Some(result);
+        self.advanced = true;
     }
 
     /// Takes back the items of a round that have not ended. They go first.
@@ -61,7 +62,8 @@ impl<'c, I, T> Batch<'c, I, T> {
             } else if self.todo.is_empty() {
                 break;
             } else if std::mem::take(&mut self.advanced) {
-                (self.deadline, self.attempt) = (self.context.deadline(), 0);
+                self.deadline = self.context.deadline();
+                self.attempt = 0;
             } else if Instant::now() >= self.deadline {
                 failure = Error::new(ErrorKind::TimedOut, format!("for {:?}, {obstacle}", self.context.timeout));
                 break;

@@ -3,10 +3,12 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use super::{Context, Data};
+use crate::base::sync::random;
+use crate::net::context::Context;
 use crate::net::frame::{self, MAX_FRAME};
-use crate::net::{Link, Miss, SILENCE};
-use crate::sync::random;
+use crate::net::link::{Link, SILENCE};
+use crate::net::masters::DialFailure;
+use crate::transfer::mover::Mover;
 use crate::wire::{FromMaster, Request, Response, ToMaster};
 use crate::{Error, ErrorKind, Result};
 
@@ -14,14 +16,14 @@ const REDIAL: Duration = Duration::from_millis(20);
 
 pub struct Channel {
     pub line: Line,
-    pub data: Data,
+    pub mover: Mover,
 }
 
 pub struct Line {
     /// Stays the same across connections, so that the master can close the one that a new one replaces.
     id: u64,
     link: Option<Link>,
-    /// The journal's, when the link opened.
+    /// The event log's, when the link opened.
     era: u64,
     renew: Duration,
     spoke_at: Instant,
@@ -51,7 +53,7 @@ pub fn unexpected(response: Response) -> Error {
 impl Channel {
     pub fn new() -> Result<Self> {
         let line = Line { id: random()?, link: None, era: 0, renew: Duration::ZERO, spoke_at: Instant::now() };
-        Ok(Self { line, data: Data::default() })
+        Ok(Self { line, mover: Mover::default() })
     }
 
     /// Asks whichever master leads, again if the connection is lost.
@@ -71,7 +73,7 @@ impl Channel {
                 let message = format!("the master gave no answer within {:?}: {error}", context.timeout);
                 return Err(Error::new(ErrorKind::TimedOut, message));
             }
-            context.journal.master_lost(self.line.era, error);
+            context.event_log.master_lost(self.line.era, error);
             std::thread::sleep(Duration::from_millis(1));
         }
     }
@@ -85,12 +87,13 @@ impl Channel {
             match link.receive(MAX_FRAME, SILENCE, is_wanted)? {
                 FromMaster::Wait if is_wanted() => link.send(&ToMaster::Renew)?,
                 FromMaster::Wait => return Err(io::Error::other("it is waiting for holders")),
-                FromMaster::Answer { reset, sites, response } => {
+                FromMaster::Answer { reset, mounts, response } => {
                     if reset {
-                        self.data.sites.reset();
+                        self.mover.mounts.reset();
                     }
-                    self.data.sites.learn(&context.engine, sites);
-                    (self.line.link, self.line.spoke_at) = (Some(link), Instant::now());
+                    self.mover.mounts.learn(&context.engine, mounts);
+                    self.line.link = Some(link);
+                    self.line.spoke_at = Instant::now();
                     return Ok(response);
                 }
                 _ => return Err(frame::malformed("a message meant for a holder")),
@@ -106,9 +109,9 @@ impl Channel {
             let opened = context
                 .masters
                 .dial()
-                .and_then(|link| self.open(context, link).map_err(|error| Miss { error, electing: false }));
+                .and_then(|link| self.open(context, link).map_err(|error| DialFailure { error, electing: false }));
             let Err(miss) = opened else {
-                self.line.era = context.journal.master_answered();
+                self.line.era = context.event_log.master_answered();
                 return Ok(());
             };
             if miss.electing {
@@ -130,9 +133,10 @@ impl Channel {
             FromMaster::Refused(why) => return Err(Error::new(ErrorKind::Refused, why)),
             _ => return Err(lost(frame::malformed("a message out of turn"))),
         };
-        self.data.sites.reset();
-        self.data.sites.learn(&context.engine, Vec::new());
-        (self.line.link, self.line.renew) = (Some(link), renew);
+        self.mover.mounts.reset();
+        self.mover.mounts.learn(&context.engine, Vec::new());
+        self.line.link = Some(link);
+        self.line.renew = renew;
         Ok(())
     }
 }

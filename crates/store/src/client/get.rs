@@ -2,7 +2,10 @@
 
 use super::batch::{Batch, ROUND_KEYS};
 use super::channel::{Channel, unexpected};
-use super::{Buffers, Context, Found, Get, Read};
+use crate::net::context::Context;
+use crate::transfer::buffers::Buffers;
+use crate::transfer::mover::Read;
+use crate::transfer::request::{Found, Get};
 use crate::wire::{Located, Refusal, Request, Response};
 use crate::{Error, Result};
 
@@ -45,14 +48,14 @@ fn round(context: &Context, channel: &mut Channel, batch: &mut Gets) -> Result<(
                 Err(error) => batch.end(*index, Err(error)),
             }
         }
-        let outcomes = channel.data.read(context, &mut buffers, &reads, batch.attempt);
-        batch.deadline += channel.data.moved_for;
+        let outcomes = channel.mover.read(context, &mut buffers, &reads, batch.attempt);
+        batch.deadline += channel.mover.moved_for;
         for (((index, found), outcome), read) in founds.into_iter().zip(outcomes).zip(&reads) {
             if outcome.is_err() {
                 // The pieces may have been given to another key while they were read.
                 buffers.erase(&read.spans);
             }
-            match outcome.map_err(|setback| setback.fatal) {
+            match outcome.map_err(|failure| failure.fatal) {
                 Ok(()) => batch.end(index, Ok(found)),
                 Err(Some(error)) => batch.end(index, Err(error)),
                 Err(None) => {}
@@ -73,7 +76,7 @@ fn plan<'b, 'p>(
 ) -> Result<Option<(Read<'p>, Found)>> {
     let Located { size, version, ref pieces, .. } = *located;
     let salt = version.sequence ^ context.engine.incarnation();
-    let Some(pieces) = channel.data.sites.choose(context, pieces, 0, size, salt)? else { return Ok(None) };
+    let Some(pieces) = channel.mover.mounts.choose(context, pieces, 0, size, salt)? else { return Ok(None) };
     let spans = buffers.add_targets(get.targets(size, version)?)?;
     let bytes = buffers.spans(&spans).iter().map(|span| span.len as u64).sum();
     Ok(Some((Read { pieces, spans }, Found { size, bytes, version })))

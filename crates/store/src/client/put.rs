@@ -2,9 +2,11 @@
 
 use super::batch::{Batch, ROUND_KEYS};
 use super::channel::{Channel, unexpected};
-use super::data::Write;
-use super::{Buffers, Context, Put, PutOptions, Stored};
-use crate::limits::{MAX_KEYS_PER_REQUEST, MAX_REPLICAS};
+use crate::base::limits::{MAX_KEYS_PER_REQUEST, MAX_REPLICAS};
+use crate::net::context::Context;
+use crate::transfer::buffers::Buffers;
+use crate::transfer::mover::Write;
+use crate::transfer::request::{Put, PutOptions, Stored};
 use crate::wire::{Placement, Refusal, Request, Response, ToMaster, Written};
 use crate::{Error, ErrorKind, Result};
 
@@ -24,7 +26,7 @@ fn placement(context: &Context, channel: &Channel, options: &PutOptions) -> Resu
         return Err(Error::invalid(format!("a put can prefer at most {MAX_KEYS_PER_REQUEST} holders")));
     }
     let prefer = if prefer.is_empty() { vec![context.name.clone()] } else { prefer.clone() };
-    let (replicas, host, avoid) = (replicas as u8, channel.data.sites.host.clone(), channel.data.sites.avoided());
+    let (replicas, host, avoid) = (replicas as u8, channel.mover.mounts.host.clone(), channel.mover.mounts.avoided());
     Ok(Placement { replicas, pin, replace, unpin, prefer, host, avoid })
 }
 
@@ -49,7 +51,7 @@ fn round(context: &Context, channel: &mut Channel, batch: &mut Puts, options: &P
         other => return Err(unexpected(other)),
     };
 
-    let (mut writes, mut tickets, mut relented) = (Vec::new(), Vec::new(), None);
+    let (mut writes, mut tickets, mut retried) = (Vec::new(), Vec::new(), None);
     for ((&(index, put), spans), reserved) in round.iter().zip(spans).zip(&reserved) {
         let ended = match reserved {
             Ok(reserved) => {
@@ -57,18 +59,20 @@ fn round(context: &Context, channel: &mut Channel, batch: &mut Puts, options: &P
                 tickets.push((index, reserved.ticket));
                 None
             }
-            Err(Refusal::Avoided) => relented.get_or_insert_with(|| channel.data.sites.relent()).clone().err().map(Err),
+            Err(Refusal::Avoided) => {
+                retried.get_or_insert_with(|| channel.mover.mounts.retry_stalled()).clone().err().map(Err)
+            }
             Err(refusal) => refused(put, *refusal),
         };
         ended.into_iter().for_each(|result| batch.end(index, result));
     }
     if !writes.is_empty() {
-        let outcomes = channel.data.write(context, &buffers, &writes, batch.attempt, || channel.line.renew());
-        batch.deadline += channel.data.moved_for;
+        let outcomes = channel.mover.write(context, &buffers, &writes, batch.attempt, || channel.line.renew());
+        batch.deadline += channel.mover.moved_for;
         let endings = tickets.iter().zip(outcomes).map(|(&(index, ticket), outcome)| {
-            let Err(setback) = outcome else { return (ticket, Written::Wholly) };
-            setback.fatal.into_iter().for_each(|error| batch.end(index, Err(error)));
-            (ticket, if setback.restless { Written::Unknown } else { Written::Quiet })
+            let Err(failure) = outcome else { return (ticket, Written::Wholly) };
+            failure.fatal.into_iter().for_each(|error| batch.end(index, Err(error)));
+            (ticket, if failure.may_still_land { Written::Unknown } else { Written::Quiet })
         });
         let commit = ToMaster::Ask(Request::Commit(endings.collect()));
         match channel.exchange(context, &commit, context.deadline()) {

@@ -1,9 +1,10 @@
 //! Reporting on the directory, and checking it.
 
-use super::catalog::{Object, Piece};
-use super::pool::{Hold, Holder, Standing};
-use super::space::{Space, footprint};
-use super::{Directory, ObjectId};
+use super::ids::ObjectId;
+use crate::directory::state::catalog::{Object, Piece};
+use crate::directory::state::pool::{Hold, HolderEntry, Standing};
+use crate::directory::state::space::{Space, footprint};
+use crate::directory::state::term::Directory;
 use crate::{HolderStatus, MountStatus, Status, Version};
 
 /// What the allocator adds to each key, on average.
@@ -71,7 +72,7 @@ impl Directory {
     /// Whether the member is in the pool and has confirmed all that it was sent.
     pub fn is_up_to_date(&self, member: Version) -> bool {
         let mut holders = self.catalog.holders.iter();
-        let has_confirmed = |it: &Holder| it.id == member && it.takes_pieces() && it.log.is_empty();
+        let has_confirmed = |it: &HolderEntry| it.id == member && it.takes_pieces() && it.log.is_empty();
         !self.recovering && holders.any(|(_, holder)| has_confirmed(holder))
     }
 
@@ -100,7 +101,8 @@ impl Directory {
         let (mut pieces, mut indexed, mut evictable, mut short) = (0, 0, 0, 0);
         for (id, object) in catalog.objects.iter().map(|(id, object)| (id as ObjectId, object)) {
             pieces += catalog.pieces_of(id).inspect(|(_, piece)| assert_eq!(piece.object, id)).count();
-            (evictable, short) = (evictable + usize::from(object.is_evictable()), short + usize::from(object.short));
+            evictable += usize::from(object.is_evictable());
+            short += usize::from(object.short);
             if object.is_indexed() {
                 indexed += 1;
                 assert_eq!(catalog.find(&object.key), Some(id), "an object is not under its key");

@@ -5,10 +5,12 @@ use std::io;
 use std::sync::{PoisonError, TryLockError};
 use std::time::{Duration, Instant};
 
-use super::{Holder, Sender, State};
+use polyrail::internal::lock;
+
+use super::state::{Holder, HolderState, Sender};
 use crate::net::frame::{self, MAX_FRAME};
-use crate::net::{Link, Miss, SILENCE};
-use crate::sync::lock;
+use crate::net::link::{Link, SILENCE};
+use crate::net::masters::DialFailure;
 use crate::wire::ToMaster;
 use crate::{Error, ErrorKind};
 
@@ -28,15 +30,15 @@ impl Holder {
                 Ok(link) => {
                     let Err(error) = self.follow(link);
                     let error = Error::new(ErrorKind::NoMaster, format!("the master is gone: {error}"));
-                    Miss { error, electing: false }
+                    DialFailure { error, electing: false }
                 }
                 Err(miss) => miss,
             };
             let mut state = lock(&self.state);
             let was_linked = lock(&self.sender).take().inspect(|sender| sender.link.shut_down()).is_some();
             state.ledger.disconnected();
-            let is_refusal = |it: &Miss| matches!(it.error.kind(), ErrorKind::NameTaken | ErrorKind::Refused);
-            let miss = state.trouble.take().filter(|it| was_linked && is_refusal(it)).unwrap_or(miss);
+            let is_refusal = |it: &DialFailure| matches!(it.error.kind(), ErrorKind::NameTaken | ErrorKind::Refused);
+            let miss = state.failure.take().filter(|it| was_linked && is_refusal(it)).unwrap_or(miss);
             // A refusal is logged even after a lost master, since somebody has to act on it.
             let is_news = state.complaint.is_none_or(|kind| miss.is_final() && kind != miss.error.kind());
             if is_news && !state.closed {
@@ -44,7 +46,7 @@ impl Holder {
                 state.complaint = Some(miss.error.kind());
             }
             let pause = if miss.is_final() { REDIAL_AFTER_REFUSAL } else { REDIAL };
-            state.trouble = Some(miss);
+            state.failure = Some(miss);
             state.alone_since.get_or_insert_with(Instant::now);
             self.changed.notify_all();
             drop(self.pause(state, pause));
@@ -59,9 +61,9 @@ impl Holder {
                 return Err(io::Error::other("one that has run longer answers"));
             }
             let goes_on = self.change(|state| {
-                let goes_on = state.ledger.receive(message, &mut state.lent);
+                let goes_on = state.ledger.receive(message, &mut state.memory);
                 if goes_on {
-                    state.trouble = None;
+                    state.failure = None;
                     state.alone_since = None;
                 }
                 if goes_on && state.ledger.is_following() && state.complaint.take().is_some() {
@@ -87,7 +89,7 @@ impl Holder {
         }
     }
 
-    fn update_card(&self, state: &mut State) {
+    fn update_card(&self, state: &mut HolderState) {
         state.ledger.set_card(self.context.host(), self.context.engine.card().to_bytes());
     }
 

@@ -3,8 +3,9 @@
 use std::sync::{MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::{Holder, POLL, State};
-use crate::sync::lock;
+use polyrail::internal::lock;
+
+use super::state::{Holder, HolderState, POLL_INTERVAL};
 use crate::{Error, Result, Unmounted};
 
 /// How long closing a store or dropping a mount may spend on moving objects. Kubernetes kills a pod after 30 s.
@@ -15,10 +16,10 @@ const LAST_WORD: Duration = Duration::from_millis(500);
 /// Keeps sums with the clock from overflowing.
 const LONGEST_DRAIN: Duration = Duration::from_secs(365 * 24 * 3600);
 
-impl State {
+impl HolderState {
     fn unmount(&mut self, mount: u64) {
-        self.ledger.unmount(mount, &mut self.lent);
-        self.lent.remove(mount);
+        self.ledger.unmount(mount, &mut self.memory);
+        self.memory.remove(mount);
         self.progress.remove(&mount);
     }
 }
@@ -58,9 +59,9 @@ impl Holder {
             let (mut state, outcome, _) = self.await_drain(&mounts, limit, self.context.master_wait);
             state.closed = true;
             state.progress.clear();
-            let State { ledger, lent, .. } = &mut *state;
-            ledger.leave(lent);
-            lent.close();
+            let HolderState { ledger, memory, .. } = &mut *state;
+            ledger.leave(memory);
+            memory.close();
             self.pass_on(&mut state, &mut lock(&self.sender));
             self.changed.notify_all();
             // The master hangs up once it has heard, and the name is free from then on.
@@ -109,7 +110,7 @@ impl Holder {
         mounts: &[u64],
         limit: Duration,
         patience: Duration,
-    ) -> (MutexGuard<'_, State>, Unmounted, Option<Error>) {
+    ) -> (MutexGuard<'_, HolderState>, Unmounted, Option<Error>) {
         let deadline = Instant::now() + limit.min(LONGEST_DRAIN);
         let mut cut_short_at = None;
         let mut state = lock(&self.state);
@@ -120,7 +121,7 @@ impl Holder {
                 break (unanswered, state.closed.then(Error::closed));
             }
             let is_due = Instant::now() >= state.close_by.map_or(deadline, |close_by| close_by.min(deadline));
-            if let (Some(miss), Some(since)) = (&state.trouble, state.alone_since) {
+            if let (Some(miss), Some(since)) = (&state.failure, state.alone_since) {
                 let has_somewhere_to_go = state.ledger.has_other_members() || state.progress.len() > mounts.len();
                 if is_due || !has_somewhere_to_go || (!miss.electing && since.elapsed() >= patience) {
                     break (unanswered, Some(miss.error.clone()));
@@ -131,7 +132,7 @@ impl Holder {
                 state.ledger.cut_short(&unanswered);
                 self.pass_on(&mut state, &mut lock(&self.sender));
             }
-            state = self.pause(state, POLL);
+            state = self.pause(state, POLL_INTERVAL);
         };
 
         let mut outcome = if unanswered.is_empty() { Unmounted::default() } else { state.ledger.losses(&unanswered) };

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::missed::Missed;
-use crate::limits::MAX_PIECES_PER_HOLDER;
+use super::missed::{Missed, take_page};
+use crate::base::limits::MAX_PIECES_PER_HOLDER;
 use crate::wire::{Change, Command, DrainRequest, Fetch, FromMaster, Join, Membership, MountState, Record, ToMaster};
 use crate::{Unmounted, Version};
 
@@ -13,9 +13,9 @@ const RECORDS_PER_PAGE: usize = 2048;
 pub trait Memory {
     /// Sets a word of the table that readers check.
     fn stamp(&mut self, slot: u32, value: u32);
-    /// Revokes a mount's window, so that nothing more lands through it, and returns the descriptor of a new one.
+    /// Revokes a mount's write region, so that nothing more lands through it, and returns the descriptor of a new one.
     fn fence(&mut self, mount: u64) -> Vec<u8>;
-    /// Starts a fetch through the mount's present window. Its end is reported to [`Ledger::fetched`].
+    /// Starts a fetch through the mount's present write region. Its end is reported to [`Ledger::fetched`].
     fn fetch(&mut self, fetch: Fetch);
 }
 
@@ -48,7 +48,7 @@ pub struct Identity {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-enum Stage {
+enum Phase {
     #[default]
     Apart,
     /// Connected, and yet to ask to join.
@@ -76,7 +76,7 @@ pub struct Ledger {
     /// How many commands of the present session have been carried out.
     applied: u64,
 
-    stage: Stage,
+    phase: Phase,
     /// What the report has yet to bring of `missed`.
     unreported: Vec<Change>,
     owes_card: bool,
@@ -102,7 +102,7 @@ impl Ledger {
             held: BTreeMap::new(),
             last_stamp: 0,
             applied: 0,
-            stage: Stage::Apart,
+            phase: Phase::Apart,
             unreported: Vec::new(),
             owes_card: false,
             owes_mounts: false,
@@ -117,12 +117,12 @@ impl Ledger {
     /// A new connection to a master has opened.
     pub fn connected(&mut self) {
         self.disconnected();
-        self.stage = Stage::Arrived;
+        self.phase = Phase::Arrived;
     }
 
     /// The connection has ended. The objects stay.
     pub fn disconnected(&mut self) {
-        self.stage = Stage::Apart;
+        self.phase = Phase::Apart;
         self.fetching.clear();
         self.fetched.clear();
     }
@@ -141,18 +141,18 @@ impl Ledger {
 
     /// Takes a message. After `false`, hang up and connect again.
     pub fn receive(&mut self, message: FromMaster, memory: &mut impl Memory) -> bool {
-        match (self.stage, message) {
-            (Stage::Leaving, _) | (_, FromMaster::Wait) => true,
-            (Stage::Asked, FromMaster::Welcome { membership, report }) => self.follow(membership, report, memory),
-            (Stage::Asked, FromMaster::Refused(why)) => {
+        match (self.phase, message) {
+            (Phase::Leaving, _) | (_, FromMaster::Wait) => true,
+            (Phase::Asked, FromMaster::Welcome { membership, report }) => self.follow(membership, report, memory),
+            (Phase::Asked, FromMaster::Refused(why)) => {
                 self.events.push_back(Event::Refused(why));
                 false
             }
-            (Stage::Asked, FromMaster::NameTaken) => {
+            (Phase::Asked, FromMaster::NameTaken) => {
                 self.events.push_back(Event::NameTaken);
                 false
             }
-            (Stage::Reporting(_) | Stage::Following, FromMaster::Commands { before, commands }) => {
+            (Phase::Reporting(_) | Phase::Following, FromMaster::Commands { before, commands }) => {
                 let Some(repeated) = self.applied.checked_sub(before) else { return false };
                 for command in commands.into_iter().skip(repeated as usize) {
                     self.apply(command, memory);
@@ -174,7 +174,7 @@ impl Ledger {
         }
         if report {
             // Whoever writes now got the space from an earlier master, and the new one will take it for free.
-            self.mounts.values_mut().for_each(|mount| mount.window = memory.fence(mount.id));
+            self.mounts.values_mut().for_each(|mount| mount.write_region = memory.fence(mount.id));
             if known.is_none_or(|known| known.member != offered.member) {
                 self.missed = Missed::default();
             }
@@ -183,8 +183,9 @@ impl Ledger {
             self.applied = 0;
             self.unreported = self.missed.changes();
         }
-        self.stage = if report { Stage::Reporting(0) } else { Stage::Following };
-        (self.owes_mounts, self.owes_count) = (true, true);
+        self.phase = if report { Phase::Reporting(0) } else { Phase::Following };
+        self.owes_mounts = true;
+        self.owes_count = true;
         true
     }
 
@@ -209,7 +210,8 @@ impl Ledger {
             }
             Command::Fence { mount } => {
                 if let Some(state) = self.mounts.get_mut(&mount) {
-                    (state.window, self.owes_mounts) = (memory.fence(mount), true);
+                    state.write_region = memory.fence(mount);
+                    self.owes_mounts = true;
                 }
             }
             Command::Fetch(fetch) if self.mounts.contains_key(&fetch.mount) => {
@@ -294,7 +296,7 @@ impl Ledger {
 
     /// Tells the master, if there is one, that the holder goes and keeps its objects. They return if it connects again.
     pub fn leave_with_objects(&mut self) {
-        self.stage = if matches!(self.stage, Stage::Apart | Stage::Arrived) { Stage::Apart } else { Stage::Leaving };
+        self.phase = if matches!(self.phase, Phase::Apart | Phase::Arrived) { Phase::Apart } else { Phase::Leaving };
         self.owes_count = true;
     }
 
@@ -314,14 +316,14 @@ impl Ledger {
 
     /// The next message for the master.
     pub fn poll(&mut self) -> Option<ToMaster> {
-        match self.stage {
-            Stage::Apart | Stage::Asked => None,
-            Stage::Arrived => {
-                self.stage = Stage::Asked;
+        match self.phase {
+            Phase::Apart | Phase::Asked => None,
+            Phase::Arrived => {
+                self.phase = Phase::Asked;
                 self.owes_card = false;
                 Some(ToMaster::Join(Box::new(self.join())))
             }
-            Stage::Leaving => {
+            Phase::Leaving => {
                 let keeps_objects = self.membership.is_some();
                 std::mem::take(&mut self.owes_count).then_some(ToMaster::Leave { keeps_objects })
             }
@@ -331,17 +333,17 @@ impl Ledger {
             _ if std::mem::take(&mut self.owes_mounts) => {
                 Some(ToMaster::Mounts(self.mounts.values().cloned().collect()))
             }
-            Stage::Reporting(_) if !self.unreported.is_empty() => {
-                Some(ToMaster::Changes(super::missed::take_page(&mut self.unreported)))
+            Phase::Reporting(_) if !self.unreported.is_empty() => {
+                Some(ToMaster::Changes(take_page(&mut self.unreported)))
             }
-            Stage::Reporting(from) => {
+            Phase::Reporting(from) => {
                 let page: Vec<_> = self.records.iter().skip(from).flatten().take(RECORDS_PER_PAGE).cloned().collect();
-                self.stage = page.last().map_or(Stage::Following, |last| Stage::Reporting(last.slot as usize + 1));
+                self.phase = page.last().map_or(Phase::Following, |last| Phase::Reporting(last.slot as usize + 1));
                 let last_stamp = self.last_stamp;
                 Some(if page.is_empty() { ToMaster::Reported { last_stamp } } else { ToMaster::Records(page) })
             }
-            Stage::Following if std::mem::take(&mut self.owes_count) => Some(ToMaster::Applied(self.applied)),
-            Stage::Following => self.fetched.pop_front(),
+            Phase::Following if std::mem::take(&mut self.owes_count) => Some(ToMaster::Applied(self.applied)),
+            Phase::Following => self.fetched.pop_front(),
         }
     }
 
@@ -368,7 +370,7 @@ impl Ledger {
 
     /// Whether it has reported to the master that it is connected to.
     pub fn is_following(&self) -> bool {
-        self.stage == Stage::Following
+        self.phase == Phase::Following
     }
 
     /// Each mount, and the bytes of the pieces on it.

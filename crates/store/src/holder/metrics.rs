@@ -1,9 +1,8 @@
 //! A holder's metrics and health. Only the master sees hits, and tells an eviction from a removal.
 
-use polyrail::internal::{Page, Source};
+use polyrail::internal::{Page, Source, lock};
 
-use super::Holder;
-use crate::sync::lock;
+use super::state::Holder;
 
 impl Source for Holder {
     fn measure(&self, page: &mut Page) {
@@ -19,7 +18,7 @@ impl Source for Holder {
 
     fn health(&self) -> Result<String, String> {
         let (state, name) = (lock(&self.state), &self.context.name);
-        match &state.trouble {
+        match &state.failure {
             _ if state.ledger.is_following() => Ok(format!("holder {name:?} is in the pool")),
             _ if !state.ledger.is_needed() => Ok(format!("holder {name:?} lends nothing")),
             Some(miss) => Err(format!("holder {name:?} is not in the pool: {}", miss.error)),

@@ -47,7 +47,8 @@ impl Incoming {
         let was_filled = self.end == self.bytes.len();
         if self.start > 0 {
             self.bytes.copy_within(self.start..self.end, 0);
-            (self.start, self.end) = (0, self.end - self.start);
+            self.end -= self.start;
+            self.start = 0;
         }
         if self.end == self.bytes.len() || (was_filled && self.bytes.len() < KEPT_BUFFER) {
             self.bytes.resize(SMALLEST_BUFFER.max(2 * self.bytes.len()), 0);

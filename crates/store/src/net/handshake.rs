@@ -1,11 +1,12 @@
 //! The three frames that open a connection: the master's greeting, the caller's hello, and the verdict.
 //!
-//! Each side proves the token with an HMAC over both nonces. The caller goes first, so that a stranger gets nothing to
-//! guess against. The greeting and the hello begin alike in every version, so that each end can name the other's.
+//! They carry the same proofs of the token as the engine's handshake. The greeting and the hello begin alike in every
+//! version, so that each end can name the other's.
 
-use hmac::{Hmac, Mac};
+use std::net::SocketAddr;
+
+use polyrail::internal::token::{self, Nonce, Proofs, Protocol};
 use serde::{Deserialize, Serialize};
-use sha2::Sha256;
 
 use crate::wire::VERSION;
 use crate::{Error, ErrorKind, Result};
@@ -14,8 +15,10 @@ use crate::{Error, ErrorKind, Result};
 pub const MAX_HANDSHAKE: usize = 2048;
 
 const MAGIC: [u8; 4] = *b"PRst";
-const CALLER: &[u8] = b"polyrail store caller";
-const MASTER: &[u8] = b"polyrail store master";
+const PROTOCOL: Protocol = Protocol {
+    dialler: token::Role { name: "caller", label: b"polyrail store caller" },
+    listener: token::Role { name: "master", label: b"polyrail store master" },
+};
 
 /// A greeting, or a hello.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -23,7 +26,7 @@ pub struct Opening {
     magic: [u8; 4],
     /// The lowest and the highest wire version that the sender speaks.
     pub versions: [u32; 2],
-    nonce: [u8; 16],
+    nonce: Nonce,
     proof: Vec<u8>,
 }
 
@@ -52,13 +55,13 @@ pub enum Role {
     Standby(Option<String>),
 }
 
-fn mac(token: &str, role: &[u8], greeting: &Opening, hello: &Opening) -> Hmac<Sha256> {
-    let mac = Hmac::<Sha256>::new_from_slice(token.as_bytes()).expect("HMAC takes a key of any length");
-    mac.chain_update(role).chain_update(greeting.nonce).chain_update(hello.nonce)
+fn proofs<'a>(token: Option<&'a str>, greeting: &Opening, hello: &Opening) -> Proofs<'a> {
+    PROTOCOL.proofs(token, [greeting.nonce, hello.nonce].concat())
 }
 
-fn prove(token: Option<&str>, role: &[u8], greeting: &Opening, hello: &Opening) -> Vec<u8> {
-    token.map_or(Vec::new(), |token| mac(token, role, greeting, hello).finalize().into_bytes().to_vec())
+/// Refuses a caller on another machine, for a master that has no token.
+pub(crate) fn admit_without_token(local: SocketAddr, peer: SocketAddr) -> std::result::Result<(), String> {
+    token::admit_without_token(&PROTOCOL, local, peer)
 }
 
 fn compare_versions(master: [u32; 2], caller: [u32; 2]) -> std::result::Result<(), String> {
@@ -71,8 +74,7 @@ fn compare_versions(master: [u32; 2], caller: [u32; 2]) -> std::result::Result<(
 impl Opening {
     /// A greeting with a fresh nonce.
     pub fn new() -> Result<Self> {
-        let mut nonce = [0; 16];
-        getrandom::fill(&mut nonce).map_err(|error| Error::system("get random numbers", error))?;
+        let nonce = token::nonce().map_err(|error| Error::system("get random numbers", error))?;
         Ok(Self { magic: MAGIC, versions: [VERSION; 2], nonce, proof: Vec::new() })
     }
 
@@ -84,25 +86,16 @@ impl Opening {
     /// The hello that answers this greeting.
     pub fn hello(&self, token: Option<&str>) -> Result<Self> {
         let hello = Self::new()?;
-        Ok(Self { proof: prove(token, CALLER, self, &hello), ..hello })
+        Ok(Self { proof: proofs(token, self, &hello).of_dialler(), ..hello })
     }
 
-    /// The verdict on the hello that answered this greeting. `needs_no_token` counts only if there is none.
-    pub fn judge(&self, hello: &Self, token: Option<&str>, needs_no_token: bool, role: Role) -> Verdict {
-        if let Err(why) = compare_versions(self.versions, hello.versions) {
-            return Verdict::Refused(why);
+    /// The verdict on the hello that answered this greeting.
+    pub fn judge(&self, hello: &Self, token: Option<&str>, role: Role) -> Verdict {
+        let proofs = proofs(token, self, hello);
+        match compare_versions(self.versions, hello.versions).and_then(|()| proofs.check_dialler(&hello.proof)) {
+            Ok(()) => Verdict::Accepted { proof: proofs.of_listener(), role },
+            Err(why) => Verdict::Refused(why),
         }
-        Verdict::Refused(match (token, hello.proof.is_empty()) {
-            (None, false) => "the caller has a token (POLYRAIL_TOKEN) and the master has none".into(),
-            (None, true) if !needs_no_token => {
-                "the master admits only its own machine; set POLYRAIL_TOKEN to the same secret on both".into()
-            }
-            (Some(_), true) => "the master wants a token (POLYRAIL_TOKEN) and the caller has none".into(),
-            (Some(token), false) if mac(token, CALLER, self, hello).verify_slice(&hello.proof).is_err() => {
-                "the tokens (POLYRAIL_TOKEN) of the master and the caller differ".into()
-            }
-            _ => return Verdict::Accepted { proof: prove(token, MASTER, self, hello), role },
-        })
     }
 
     pub(crate) fn check_version(&self) -> Result<()> {
@@ -111,15 +104,10 @@ impl Opening {
 
     /// Checks the verdict that followed this greeting.
     pub(crate) fn accept(&self, hello: &Self, token: Option<&str>, verdict: Verdict) -> Result<Role> {
-        let unauthorized = |why: String| Err(Error::new(ErrorKind::Unauthorized, why));
-        match verdict {
-            Verdict::Refused(why) => unauthorized(why.escape_debug().to_string()),
-            Verdict::Accepted { proof, .. }
-                if token.is_some_and(|token| mac(token, MASTER, self, hello).verify_slice(&proof).is_err()) =>
-            {
-                unauthorized("the master does not know the token".into())
-            }
-            Verdict::Accepted { role, .. } => Ok(role),
-        }
+        let checked = match verdict {
+            Verdict::Refused(why) => Err(why),
+            Verdict::Accepted { proof, role } => proofs(token, self, hello).check_listener(&proof).map(|()| role),
+        };
+        checked.map_err(|why| Error::new(ErrorKind::Unauthorized, why))
     }
 }

@@ -13,7 +13,7 @@ use super::frame::{self, Incoming, KEPT_BUFFER};
 pub(crate) const SILENCE: Duration = Duration::from_millis(1500);
 
 /// How often a reader looks up from its socket.
-const GLANCE: Duration = Duration::from_millis(100);
+const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(crate) struct Link {
     stream: TcpStream,
@@ -32,7 +32,7 @@ impl Link {
             return Err(io::ErrorKind::ConnectionRefused.into());
         }
         stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(GLANCE))?;
+        stream.set_read_timeout(Some(CHECK_INTERVAL))?;
         stream.set_write_timeout(Some(SILENCE))?;
         Ok(Self { stream, incoming: Incoming::default(), outgoing: Vec::new(), choice: 0 })
     }
@@ -74,7 +74,9 @@ impl Link {
             match self.incoming.fill(&self.stream) {
                 Ok(_) => silent_since = None,
                 Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {
-                    if silent_since.get_or_insert_with(Instant::now).elapsed() + GLANCE >= patience || !is_wanted() {
+                    if silent_since.get_or_insert_with(Instant::now).elapsed() + CHECK_INTERVAL >= patience
+                        || !is_wanted()
+                    {
                         return Err(io::Error::new(io::ErrorKind::TimedOut, "it does not answer"));
                     }
                 }

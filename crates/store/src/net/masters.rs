@@ -11,10 +11,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use polyrail::internal::lock;
+
+use super::address::{check_any_resolves, refuse_password, resolve};
+use super::etcd::Etcd;
+use super::frame::{self};
 use super::handshake::{MAX_HANDSHAKE, Opening, Role};
-use super::{Link, check_any_resolves, frame, refuse_password, resolve};
-use crate::etcd::Etcd;
-use crate::sync::{lock, spawn};
+use super::link::Link;
+use crate::base::sync::spawn;
 use crate::{Error, ErrorKind, Result};
 
 /// How long one of several masters gets to connect, and for each step of its handshake.
@@ -35,13 +39,13 @@ pub(crate) struct Masters {
 
 /// Why no leader was found.
 #[derive(Clone, Debug)]
-pub(crate) struct Miss {
+pub(crate) struct DialFailure {
     pub error: Error,
     /// A standby answered, so a leader is likely soon.
     pub electing: bool,
 }
 
-impl Miss {
+impl DialFailure {
     /// Whether trying again would change nothing.
     pub fn is_final(&self) -> bool {
         self.error.kind() != ErrorKind::NoMaster
@@ -107,12 +111,12 @@ impl Masters {
     }
 
     /// Tries each master at most once.
-    pub fn dial(&self) -> std::result::Result<Link, Miss> {
+    pub fn dial(&self) -> std::result::Result<Link, DialFailure> {
         self.survey(true)
     }
 
     /// With `trusts_last`, it looks no further if the last leader is unchanged.
-    fn survey(&self, trusts_last: bool) -> std::result::Result<Link, Miss> {
+    fn survey(&self, trusts_last: bool) -> std::result::Result<Link, DialFailure> {
         let timeout = if self.is_alone() { LONG } else { BRIEF };
         let (mut tried, mut reasons, mut electing, mut refusal) = (Vec::new(), Vec::new(), false, None);
         let last = lock(&self.last_leader).clone();
@@ -154,7 +158,7 @@ impl Masters {
             return Ok(self.choose(link, address, Role::Alone(rank)));
         }
         let absent = || Error::new(ErrorKind::NoMaster, format!("no master answers ({})", reasons.join("; ")));
-        Err(Miss { error: refusal.unwrap_or_else(absent), electing })
+        Err(DialFailure { error: refusal.unwrap_or_else(absent), electing })
     }
 
     fn choose(&self, mut link: Link, address: String, role: Role) -> Link {

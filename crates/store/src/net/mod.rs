@@ -1,37 +1,10 @@
 //! Connections to a master.
 
+pub mod address;
+pub mod context;
+pub mod etcd;
+pub mod event_log;
 pub mod frame;
 pub mod handshake;
-mod link;
-mod masters;
-
-use std::net::SocketAddr;
-
-pub(crate) use self::link::{Link, SILENCE};
-pub(crate) use self::masters::{Masters, Miss};
-use crate::{Error, Result};
-
-const DEFAULT_PORT: u16 = 50051;
-
-/// Resolves a master's address, whose port is the default if it names none.
-pub(crate) fn resolve(address: &str) -> Result<Vec<SocketAddr>> {
-    let mut found = polyrail::resolve(address)?;
-    let asks_for_any = address.trim().strip_suffix(":0").is_some_and(|host| !host.contains(':') || host.ends_with(']'));
-    found.iter_mut().filter(|found| found.port() == 0 && !asks_for_any).for_each(|found| found.set_port(DEFAULT_PORT));
-    Ok(found)
-}
-
-/// Comes before anything that would quote the address in an error.
-pub(crate) fn refuse_password(address: &str) -> Result<()> {
-    if address.contains('@') {
-        return Err(Error::invalid("an address has a user name or password, which the store cannot use"));
-    }
-    Ok(())
-}
-
-/// A name that does not resolve may be a server that is down, so one that does is enough.
-pub(crate) fn check_any_resolves(addresses: &[String], if_empty: &str) -> Result<()> {
-    let mut resolved = addresses.iter().map(|address| resolve(address));
-    let first = resolved.next().ok_or_else(|| Error::invalid(if_empty))?;
-    first.or_else(|error| resolved.find(Result::is_ok).unwrap_or(Err(error))).map(drop)
-}
+pub mod link;
+pub mod masters;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use polyrail_store::Pin;
 use polyrail_store::internal::wire::{
-    FromMaster, Located, Placement, Refusal, Request, Reserved, Response, Site, ToMaster, Written,
+    FromMaster, Located, MountInfo, Placement, Refusal, Request, Reserved, Response, ToMaster, Written,
 };
 
 use crate::checker::{Moment, RemoveId, WriteId};
@@ -19,7 +19,7 @@ pub struct Client {
     /// How many keys it has got a value or a miss for.
     pub gets_answered: usize,
     calls: u64,
-    sites: BTreeMap<u32, Site>,
+    mounts: BTreeMap<u32, MountInfo>,
 }
 
 pub struct Call {
@@ -130,7 +130,7 @@ impl World {
         if self.clients[id].link.is_none() {
             let Some(link) = self.dial(Node::Client(id)) else { return self.hang_up_client(id) };
             self.clients[id].link = Some(link);
-            self.clients[id].sites.clear();
+            self.clients[id].mounts.clear();
             self.send_up(link, Some(ToMaster::Open { channel: id as u64, knows_others: !self.plan.is_elected }));
         }
         self.tell_master(id, ToMaster::Ask(request));
@@ -180,11 +180,11 @@ impl World {
             None => self.hang_up_client(id),
             Some(FromMaster::Opened { .. }) => {}
             Some(FromMaster::Wait) => self.tell_master(id, ToMaster::Renew),
-            Some(FromMaster::Answer { reset, sites, response }) => {
+            Some(FromMaster::Answer { reset, mounts, response }) => {
                 if reset {
-                    client.sites.clear();
+                    client.mounts.clear();
                 }
-                client.sites.extend(sites.into_iter().map(|site| (site.id, site)));
+                client.mounts.extend(mounts.into_iter().map(|mount| (mount.id, mount)));
                 let call = client.call.take().expect("an answer to no question");
                 self.take_answer(id, call, response);
             }
@@ -258,8 +258,8 @@ impl World {
             if self.leader().is_some_and(|leader| leader.status().recovering) {
                 self.checker.see("a hit during a recovery");
             }
-            let Client { sites, calls, .. } = &self.clients[client];
-            let Some(steps) = reading(&mut self.random, &pieces, |site| &sites[&site], 0, size) else { continue };
+            let Client { mounts, calls, .. } = &self.clients[client];
+            let Some(steps) = reading(&mut self.random, &pieces, |mount| &mounts[&mount], 0, size) else { continue };
             let owner = Owner::Client { client, call: *calls, item };
             self.launch(Transfer { owner, steps, bytes: vec![0; size as usize] });
             left += 1;
@@ -273,9 +273,9 @@ impl World {
             match reserved {
                 Err(refusal) => self.checker.end_write(*write, Err(refusal)),
                 Ok(Reserved { ticket, pieces }) => {
-                    let Client { sites, calls, .. } = &self.clients[client];
+                    let Client { mounts, calls, .. } = &self.clients[client];
                     let owner = Owner::Client { client, call: *calls, item: running.len() };
-                    let steps = writing(&pieces, |site| &sites[&site]);
+                    let steps = writing(&pieces, |mount| &mounts[&mount]);
                     self.launch(Transfer { owner, steps, bytes: self.checker.bytes(*write).to_vec() });
                     running.push((*write, ticket, Written::Unknown));
                 }

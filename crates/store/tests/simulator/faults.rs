@@ -164,7 +164,7 @@ impl World {
     }
 
     /// It takes a holder a while to notice and to connect again.
-    fn suspect(&mut self, holder: usize, until: Time) {
+    pub fn suspect(&mut self, holder: usize, until: Time) {
         self.holders[holder].suspect_until = self.holders[holder].suspect_until.max(until + PATIENCE);
     }
 }

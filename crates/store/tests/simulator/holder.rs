@@ -36,13 +36,13 @@ pub struct Holder {
 pub struct Lent {
     pub mounts: BTreeMap<u64, Mount>,
     pub stamps: BTreeMap<u32, u32>,
-    /// Each with the window that was open when it was asked for.
+    /// Each with the write region that was open when it was asked for.
     fetches: Vec<(Fetch, Option<u64>)>,
 }
 
 pub struct Mount {
     pub bytes: Vec<u8>,
-    pub window: u64,
+    pub write_region: u64,
     pub is_draining: bool,
 }
 
@@ -58,13 +58,13 @@ impl Memory for Lent {
 
     fn fence(&mut self, mount: u64) -> Vec<u8> {
         let mount = self.mounts.get_mut(&mount).expect("a fence of a mount that has gone");
-        mount.window += 1;
-        opaque(mount.window)
+        mount.write_region += 1;
+        opaque(mount.write_region)
     }
 
     fn fetch(&mut self, fetch: Fetch) {
-        let window = self.mounts.get(&fetch.mount).map(|mount| mount.window);
-        self.fetches.push((fetch, window));
+        let write_region = self.mounts.get(&fetch.mount).map(|mount| mount.write_region);
+        self.fetches.push((fetch, write_region));
     }
 }
 
@@ -103,9 +103,9 @@ impl World {
         let len = if self.plan.is_roomy { 1 << 16 } else { self.random.usize(100..900) };
         let holder = &mut self.holders[id];
         holder.mounts_ever += 1;
-        let (mount, window) = (holder.mounts_ever, opaque(0));
-        holder.memory.mounts.insert(mount, Mount { bytes: vec![0; len], window: 0, is_draining: false });
-        holder.ledger.mount(MountState { id: mount, len: len as u64, data: opaque(mount), window, drain: None });
+        let (mount, write_region) = (holder.mounts_ever, opaque(0));
+        holder.memory.mounts.insert(mount, Mount { bytes: vec![0; len], write_region: 0, is_draining: false });
+        holder.ledger.mount(MountState { id: mount, len: len as u64, data: opaque(mount), write_region, drain: None });
         self.flush_holder(id);
     }
 
@@ -230,8 +230,8 @@ impl World {
         {
             self.send_up(link, Some(message));
         }
-        for (fetch, window) in std::mem::take(&mut self.holders[id].memory.fetches) {
-            self.start_fetch(id, fetch, window);
+        for (fetch, write_region) in std::mem::take(&mut self.holders[id].memory.fetches) {
+            self.start_fetch(id, fetch, write_region);
         }
         while let Some(event) = self.holders[id].ledger.event() {
             match event {
@@ -248,16 +248,18 @@ impl World {
     }
 
     /// The bytes land in the mount before their stamps are checked, as they really do.
-    fn start_fetch(&mut self, holder: usize, fetch: Fetch, window: Option<u64>) {
-        let Fetch { task, mount, offset, start, len, from, sites } = fetch;
+    fn start_fetch(&mut self, holder: usize, fetch: Fetch, write_region: Option<u64>) {
+        let Fetch { task, mount, offset, start, len, from, mounts } = fetch;
         let link = self.holders[holder].link;
-        let site = |id| sites.iter().find(|site| site.id == id).expect("a fetch names a site that it does not bring");
-        let steps = reading(&mut self.random, &from, site, start, len);
-        let (Some(mut steps), Some(window)) = (steps, window) else {
+        let describe =
+            |id| mounts.iter().find(|mount| mount.id == id).expect("a fetch names a mount that it does not bring");
+        let steps = reading(&mut self.random, &from, describe, start, len);
+        let (Some(mut steps), Some(write_region)) = (steps, write_region) else {
             return self.fetch_ended(holder, link, task, false);
         };
         let reads = steps.iter().filter(|step| matches!(step, Step::Read { .. })).count();
-        steps.insert(reads, Step::Write { holder, mount, window, offset: offset as usize, part: 0..len as usize });
+        steps
+            .insert(reads, Step::Write { holder, mount, write_region, offset: offset as usize, part: 0..len as usize });
         self.launch(Transfer { owner: Owner::Fetch { holder, link, task }, steps, bytes: vec![0; len as usize] });
     }
 }

@@ -115,6 +115,7 @@ impl World {
             return self.start_master();
         }
         self.masters[master].is_deposed = false;
+        (0..self.holders.len()).for_each(|holder| self.suspect(holder, self.now));
         self.drive(master, |_, _| {});
     }
 

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use fastrand::Rng;
-use polyrail_store::internal::wire::{Piece, Site};
+use polyrail_store::internal::wire::{MountInfo, Piece};
 
 use crate::world::{Event, Node, SECOND, Sabotage, Time, World};
 
@@ -24,7 +24,7 @@ pub enum Owner {
 #[derive(Debug)]
 pub enum Step {
     Read { holder: usize, mount: u64, offset: usize, part: Range<usize> },
-    Write { holder: usize, mount: u64, window: u64, offset: usize, part: Range<usize> },
+    Write { holder: usize, mount: u64, write_region: u64, offset: usize, part: Range<usize> },
     Check { holder: usize, slot: u32, stamp: u32 },
 }
 
@@ -43,7 +43,7 @@ fn number(opaque: &[u8]) -> u64 {
 pub fn reading<'a>(
     random: &mut Rng,
     pieces: &[Piece],
-    site: impl Fn(u32) -> &'a Site,
+    mount: impl Fn(u32) -> &'a MountInfo,
     start: u64,
     len: u64,
 ) -> Option<VecDeque<Step>> {
@@ -53,8 +53,8 @@ pub fn reading<'a>(
         let (mut reads, mut checks, mut at, end) = (VecDeque::new(), Vec::new(), start, start + len);
         while at < end {
             let piece = replica.iter().find(|piece| (piece.start..piece.start + piece.len).contains(&at))?;
-            let (site, to) = (site(piece.site), end.min(piece.start + piece.len));
-            let (holder, mount) = (number(&site.card) as usize, number(&site.data));
+            let (mount, to) = (mount(piece.mount), end.min(piece.start + piece.len));
+            let (holder, mount) = (number(&mount.card) as usize, number(&mount.data));
             let (offset, part) = (piece.offset + at - piece.start, (at - start) as usize..(to - start) as usize);
             reads.push_back(Step::Read { holder, mount, offset: offset as usize, part });
             checks.push(Step::Check { holder, slot: piece.slot, stamp: piece.stamp });
@@ -65,13 +65,13 @@ pub fn reading<'a>(
     })
 }
 
-/// Writes every piece of a reservation through its site's window.
-pub fn writing<'a>(pieces: &[Piece], site: impl Fn(u32) -> &'a Site) -> VecDeque<Step> {
+/// Writes every piece of a reservation through its mount's write region.
+pub fn writing<'a>(pieces: &[Piece], mount: impl Fn(u32) -> &'a MountInfo) -> VecDeque<Step> {
     let steps = pieces.iter().map(|piece| {
-        let Site { card, data, window, .. } = site(piece.site);
-        let (holder, mount, window) = (number(card) as usize, number(data), number(window));
+        let MountInfo { card, data, write_region, .. } = mount(piece.mount);
+        let (holder, mount, write_region) = (number(card) as usize, number(data), number(write_region));
         let part = piece.start as usize..(piece.start + piece.len) as usize;
-        Step::Write { holder, mount, window, offset: piece.offset as usize, part }
+        Step::Write { holder, mount, write_region, offset: piece.offset as usize, part }
     });
     steps.collect()
 }
@@ -119,9 +119,9 @@ impl World {
             Step::Read { mount, offset, part, .. } => {
                 bytes[part.clone()].copy_from_slice(&memory.mounts.get(mount)?.bytes[*offset..][..part.len()]);
             }
-            Step::Write { mount, window, offset, part, .. } => {
+            Step::Write { mount, write_region, offset, part, .. } => {
                 let mount = memory.mounts.get_mut(mount)?;
-                if fences && mount.window != *window {
+                if fences && mount.write_region != *write_region {
                     self.checker.see("a late write stopped by a fence");
                     return None;
                 }

@@ -24,13 +24,13 @@ fn await_capacity(store: &Store, bytes: usize) {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Meanwhile {
-    MasterStays,
-    MasterRestarts,
-    MasterLosesItsState,
+enum TheMaster {
+    Stays,
+    Restarts,
+    LosesItsState,
 }
 
-fn pause_a_holder(has_other_holder: bool, meanwhile: Meanwhile) {
+fn pause_a_holder(has_other_holder: bool, meanwhile: TheMaster) {
     let folder = TempDir::new().unwrap();
     let recipe = impatient(&folder);
     let mut master = recipe.start();
@@ -44,20 +44,20 @@ fn pause_a_holder(has_other_holder: bool, meanwhile: Meanwhile) {
     let removed = removed.remove(&store);
     assert_eq!(store.status().unwrap().absent_holders, 1);
     store.remove_matching("^matching/").unwrap();
-    if meanwhile == Meanwhile::MasterRestarts {
+    if meanwhile == TheMaster::Restarts {
         drop(master);
         master = recipe.start();
     }
     if has_other_holder {
         // The new values go too, so that only the record of changes can keep the old ones away.
         let new = replaced.changed().put_with(&store, &replacing());
-        if meanwhile == Meanwhile::MasterStays {
+        if meanwhile == TheMaster::Stays {
             assert_eq!(store.describe_many(&new.keys).remove(0).unwrap().pin, Pin::Hard, "an upsert keeps the pin");
         }
         new.remove(&store);
         Objects::new("unrelated", 600, 10).put(&store);
     }
-    if meanwhile == Meanwhile::MasterLosesItsState {
+    if meanwhile == TheMaster::LosesItsState {
         drop(master);
         std::fs::remove_file(recipe.file.as_ref().unwrap()).unwrap();
         master = recipe.start();
@@ -74,22 +74,22 @@ fn pause_a_holder(has_other_holder: bool, meanwhile: Meanwhile) {
 
 #[test]
 fn a_paused_holder_returns_with_all_but_what_changed() {
-    pause_a_holder(true, Meanwhile::MasterStays);
+    pause_a_holder(true, TheMaster::Stays);
 }
 
 #[test]
 fn a_paused_holder_returns_to_a_restarted_master() {
-    pause_a_holder(true, Meanwhile::MasterRestarts);
+    pause_a_holder(true, TheMaster::Restarts);
 }
 
 #[test]
 fn a_paused_holder_returns_to_a_master_that_has_lost_its_state() {
-    pause_a_holder(true, Meanwhile::MasterLosesItsState);
+    pause_a_holder(true, TheMaster::LosesItsState);
 }
 
 #[test]
 fn the_state_alone_remembers_what_the_only_holder_missed() {
-    pause_a_holder(false, Meanwhile::MasterRestarts);
+    pause_a_holder(false, TheMaster::Restarts);
 }
 
 #[test]

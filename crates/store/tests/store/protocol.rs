@@ -17,11 +17,11 @@ const RIVAL: Conn = 2;
 const POOL: u64 = 4096;
 const NOW: Duration = Duration::ZERO;
 
-/// A window's descriptor is the number of fences so far.
+/// A write region's descriptor is the number of fences so far.
 #[derive(Default)]
-struct Windows(u8);
+struct WriteRegions(u8);
 
-impl Memory for Windows {
+impl Memory for WriteRegions {
     fn stamp(&mut self, _: u32, _: u32) {}
 
     fn fence(&mut self, _: u64) -> Vec<u8> {
@@ -33,38 +33,38 @@ impl Memory for Windows {
 }
 
 fn mount(id: u64) -> MountState {
-    MountState { id, len: POOL, data: Vec::new(), window: Vec::new(), drain: None }
+    MountState { id, len: POOL, data: Vec::new(), write_region: Vec::new(), drain: None }
 }
 
-struct Stage {
+struct Cluster {
     directory: Directory,
     durable: Durable,
     ledger: Ledger,
-    windows: Windows,
+    write_regions: WriteRegions,
     /// While it is set, the holder's messages wait in `held`.
     is_holder_stalled: bool,
     held: VecDeque<FromMaster>,
-    answers: Vec<(Conn, Vec<Site>, Response)>,
+    answers: Vec<(Conn, Vec<MountInfo>, Response)>,
     /// How many more messages pass before one is garbled, and how.
     garbling: Option<(usize, Vec<(usize, u8)>)>,
 }
 
-impl Stage {
-    fn new(garbling: Option<(usize, Vec<(usize, u8)>)>) -> Stage {
+impl Cluster {
+    fn new(garbling: Option<(usize, Vec<(usize, u8)>)>) -> Cluster {
         let mut ledger = Ledger::new(Identity { name: "h".into(), stamps: vec![1], ..Identity::default() });
         ledger.mount(mount(1));
-        let mut stage = Stage {
+        let mut cluster = Cluster {
             directory: Directory::new(Config::default(), Durable::default(), false, NOW),
             durable: Durable::default(),
             ledger,
-            windows: Windows::default(),
+            write_regions: WriteRegions::default(),
             is_holder_stalled: false,
             held: VecDeque::new(),
             answers: Vec::new(),
             garbling,
         };
-        stage.start_master();
-        stage
+        cluster.start_master();
+        cluster
     }
 
     fn start_master(&mut self) {
@@ -105,8 +105,8 @@ impl Stage {
         loop {
             match self.directory.poll() {
                 Some(Action::Send(HOLDER, message)) => self.held.push_back(message),
-                Some(Action::Send(conn, FromMaster::Answer { sites, response, .. })) => {
-                    self.answers.push((conn, sites, response))
+                Some(Action::Send(conn, FromMaster::Answer { mounts, response, .. })) => {
+                    self.answers.push((conn, mounts, response))
                 }
                 Some(Action::Persist(revision, durable)) => {
                     self.durable = durable;
@@ -119,7 +119,7 @@ impl Stage {
                     (None, true) => return,
                     (None, false) => {
                         let message = self.held.pop_front().and_then(|message| self.carry(message));
-                        if !message.is_some_and(|message| self.ledger.receive(message, &mut self.windows)) {
+                        if !message.is_some_and(|message| self.ledger.receive(message, &mut self.write_regions)) {
                             self.ledger.disconnected();
                         }
                     }
@@ -155,113 +155,113 @@ impl Stage {
 
 #[test]
 fn space_that_may_still_be_written_is_given_out_only_behind_a_fence() {
-    let endings: [fn(&mut Stage, u64); 3] = [
-        |stage, ticket| _ = stage.commit(WRITER, ticket, Written::Unknown),
-        |stage, _| stage.directory.closed(NOW, WRITER),
-        |stage, _| stage.send(9, ToMaster::Open { channel: WRITER, knows_others: false }),
+    let endings: [fn(&mut Cluster, u64); 3] = [
+        |cluster, ticket| _ = cluster.commit(WRITER, ticket, Written::Unknown),
+        |cluster, _| cluster.directory.closed(NOW, WRITER),
+        |cluster, _| cluster.send(9, ToMaster::Open { channel: WRITER, knows_others: false }),
     ];
     for end in endings {
-        let mut stage = Stage::new(None);
-        let (ticket, old_window) = (stage.reserve(WRITER, "late", POOL).unwrap(), stage.windows.0);
-        stage.is_holder_stalled = true;
-        end(&mut stage, ticket);
-        assert_eq!(stage.reserve(RIVAL, "heir", POOL), None, "the old window is still open");
+        let mut cluster = Cluster::new(None);
+        let (ticket, old_window) = (cluster.reserve(WRITER, "late", POOL).unwrap(), cluster.write_regions.0);
+        cluster.is_holder_stalled = true;
+        end(&mut cluster, ticket);
+        assert_eq!(cluster.reserve(RIVAL, "heir", POOL), None, "the old write_region is still open");
 
-        stage.is_holder_stalled = false;
-        stage.settle();
-        let (conn, sites, response) = stage.answers.pop().unwrap();
+        cluster.is_holder_stalled = false;
+        cluster.settle();
+        let (conn, mounts, response) = cluster.answers.pop().unwrap();
         assert!(conn == RIVAL && matches!(&response, Response::Reserved(all) if all[0].is_ok()), "{response:?}");
-        assert_eq!(sites[0].window, [old_window + 1]);
+        assert_eq!(mounts[0].write_region, [old_window + 1]);
     }
 }
 
 #[test]
 fn space_that_is_quiet_needs_no_fence() {
-    let mut stage = Stage::new(None);
-    let ticket = stage.reserve(WRITER, "failed", POOL).unwrap();
-    stage.is_holder_stalled = true;
-    stage.commit(WRITER, ticket, Written::Quiet);
-    assert!(stage.reserve(RIVAL, "heir", POOL).is_some());
+    let mut cluster = Cluster::new(None);
+    let ticket = cluster.reserve(WRITER, "failed", POOL).unwrap();
+    cluster.is_holder_stalled = true;
+    cluster.commit(WRITER, ticket, Written::Quiet);
+    assert!(cluster.reserve(RIVAL, "heir", POOL).is_some());
 }
 
 /// An object on a draining mount, whose fetch to another mount is under way.
-fn amid_a_move() -> Stage {
-    let mut stage = Stage::new(None);
-    stage.put("k", 100);
-    stage.ledger.mount(mount(2));
-    stage.ledger.drain(&[1]);
-    stage.settle();
-    assert_eq!(stage.directory.status().reserved, 128);
-    stage
+fn amid_a_move() -> Cluster {
+    let mut cluster = Cluster::new(None);
+    cluster.put("k", 100);
+    cluster.ledger.mount(mount(2));
+    cluster.ledger.drain(&[1]);
+    cluster.settle();
+    assert_eq!(cluster.directory.status().reserved, 128);
+    cluster
 }
 
 #[test]
 fn a_fetch_whose_holder_lost_its_connection_is_fenced() {
-    let mut stage = amid_a_move();
-    let fences = stage.windows.0;
-    stage.directory.closed(NOW, HOLDER);
-    stage.ledger.connected();
-    stage.settle();
-    assert_eq!(stage.windows.0, fences + 1);
+    let mut cluster = amid_a_move();
+    let fences = cluster.write_regions.0;
+    cluster.directory.closed(NOW, HOLDER);
+    cluster.ledger.connected();
+    cluster.settle();
+    assert_eq!(cluster.write_regions.0, fences + 1);
 }
 
 #[test]
 fn a_move_drops_the_old_piece_only_once_the_new_one_is_recorded() {
-    let mut stage = amid_a_move();
-    stage.is_holder_stalled = true;
-    stage.send(HOLDER, ToMaster::Fetched { task: 1, whole: true });
-    assert_eq!(stage.directory.status().pieces, 2);
-    stage.is_holder_stalled = false;
-    stage.settle();
-    assert_eq!(stage.ledger.records().map(|record| record.mount).collect::<Vec<_>>(), [2]);
+    let mut cluster = amid_a_move();
+    cluster.is_holder_stalled = true;
+    cluster.send(HOLDER, ToMaster::Fetched { task: 1, whole: true });
+    assert_eq!(cluster.directory.status().pieces, 2);
+    cluster.is_holder_stalled = false;
+    cluster.settle();
+    assert_eq!(cluster.ledger.records().map(|record| record.mount).collect::<Vec<_>>(), [2]);
 }
 
 #[test]
 fn a_ticket_commits_once_and_only_for_its_owner() {
-    let mut stage = Stage::new(None);
-    let (ticket, again) = (stage.reserve(WRITER, "k", 100).unwrap(), Err(Refusal::Again));
-    assert_eq!(stage.commit(RIVAL, ticket, Written::Wholly), Some(Response::Done(vec![again])));
+    let mut cluster = Cluster::new(None);
+    let (ticket, again) = (cluster.reserve(WRITER, "k", 100).unwrap(), Err(Refusal::Again));
+    assert_eq!(cluster.commit(RIVAL, ticket, Written::Wholly), Some(Response::Done(vec![again])));
     let twice = Request::Commit(vec![(ticket, Written::Wholly); 2]);
-    assert_eq!(stage.ask(WRITER, twice), Some(Response::Done(vec![Ok(()), again])));
-    stage.ask(RIVAL, Request::Remove(vec!["k".into()]));
-    assert_eq!(stage.commit(WRITER, ticket, Written::Wholly), Some(Response::Done(vec![again])));
-    assert_eq!((stage.directory.status().puts, stage.ledger.records().count()), (1, 0));
+    assert_eq!(cluster.ask(WRITER, twice), Some(Response::Done(vec![Ok(()), again])));
+    cluster.ask(RIVAL, Request::Remove(vec!["k".into()]));
+    assert_eq!(cluster.commit(WRITER, ticket, Written::Wholly), Some(Response::Done(vec![again])));
+    assert_eq!((cluster.directory.status().puts, cluster.ledger.records().count()), (1, 0));
 }
 
 #[test]
 fn a_holder_refuses_a_master_of_an_earlier_epoch() {
-    let mut stage = Stage::new(None);
-    stage.start_master();
-    stage.put("k", 100);
-    let session = Version { epoch: stage.durable.epoch - 1, sequence: 1 << 20 };
-    let membership = Membership { cluster: 0, member: stage.durable.members[0].id, session };
+    let mut cluster = Cluster::new(None);
+    cluster.start_master();
+    cluster.put("k", 100);
+    let session = Version { epoch: cluster.durable.epoch - 1, sequence: 1 << 20 };
+    let membership = Membership { cluster: 0, member: cluster.durable.members[0].id, session };
     for report in [false, true] {
-        stage.ledger.connected();
-        stage.ledger.poll();
-        assert!(!stage.ledger.receive(FromMaster::Welcome { membership, report }, &mut stage.windows));
+        cluster.ledger.connected();
+        cluster.ledger.poll();
+        assert!(!cluster.ledger.receive(FromMaster::Welcome { membership, report }, &mut cluster.write_regions));
         let drop = FromMaster::Commands { before: 0, commands: vec![Command::Drop { slot: 0 }; 9] };
-        assert!(!stage.ledger.receive(drop, &mut stage.windows));
+        assert!(!cluster.ledger.receive(drop, &mut cluster.write_regions));
     }
-    assert_eq!(stage.ledger.records().count(), 1);
+    assert_eq!(cluster.ledger.records().count(), 1);
 }
 
 #[test]
 fn replicas_are_apart_only_if_their_machines_are() {
-    let mut stage = Stage::new(None);
-    // The first has the most room and an address of its own, but shares the machine of the stage's holder.
+    let mut cluster = Cluster::new(None);
+    // The first has the most room and an address of its own, but shares the machine of the cluster's holder.
     for (conn, machine, len) in [(10, "", 4 * POOL), (11, "elsewhere", POOL)] {
         let (name, host) = (format!("h{conn}"), if conn == 10 { "10.0.0.2" } else { "" }.into());
         let identity = Identity { name, host, machine: machine.into(), stamps: vec![conn as u8], card: Vec::new() };
         let mut ledger = Ledger::new(identity);
         ledger.connected();
-        stage.send(conn, ledger.poll().unwrap());
-        stage.send(conn, ToMaster::Mounts(vec![MountState { len, ..mount(1) }]));
-        stage.send(conn, ToMaster::Reported { last_stamp: 0 });
+        cluster.send(conn, ledger.poll().unwrap());
+        cluster.send(conn, ToMaster::Mounts(vec![MountState { len, ..mount(1) }]));
+        cluster.send(conn, ToMaster::Reported { last_stamp: 0 });
     }
     let placement = Placement { replicas: 2, prefer: vec!["h".into()], ..Placement::default() };
-    stage.send(WRITER, ToMaster::Ask(Request::Reserve { objects: vec![("k".into(), 100)], placement }));
-    let (_, sites, _) = stage.answers.pop().unwrap();
-    assert_eq!(sites.iter().map(|site| &site.holder).collect::<Vec<_>>(), ["h", "h11"]);
+    cluster.send(WRITER, ToMaster::Ask(Request::Reserve { objects: vec![("k".into(), 100)], placement }));
+    let (_, mounts, _) = cluster.answers.pop().unwrap();
+    assert_eq!(mounts.iter().map(|mount| &mount.holder).collect::<Vec<_>>(), ["h", "h11"]);
 }
 
 #[test]
@@ -283,33 +283,35 @@ fn a_request_with_too_many_keys_is_refused_as_it_is_decoded() {
 }
 
 /// Sends every kind of message at least once.
-fn converse(stage: &mut Stage) {
+fn converse(cluster: &mut Cluster) {
     let keys = || ["a", "b", "split", "absent"].map(String::from).to_vec();
-    stage.ledger.mount(mount(2));
-    stage.settle();
-    [("a", 0), ("b", 100), ("b", 200), ("split", POOL + 1000)].into_iter().for_each(|(key, size)| stage.put(key, size));
-    stage.start_master();
-    stage.ask(WRITER, Request::Sizes { keys: keys(), refresh: true });
-    stage.ask(WRITER, Request::Locate { keys: keys(), hit: true });
-    stage.ask(RIVAL, Request::Scan { pattern: "a|b".into(), from: None, remove: false });
-    stage.ledger.drain(&[2]);
-    stage.settle();
-    (1..4).for_each(|task| stage.ledger.fetched(task, true));
-    stage.put("evicts", POOL);
-    stage.ask(RIVAL, Request::Remove(keys()));
-    stage.ask(RIVAL, Request::Status);
-    stage.directory.tick(Duration::from_secs(1));
-    stage.ledger.leave(&mut stage.windows);
-    stage.settle();
+    cluster.ledger.mount(mount(2));
+    cluster.settle();
+    [("a", 0), ("b", 100), ("b", 200), ("split", POOL + 1000)]
+        .into_iter()
+        .for_each(|(key, size)| cluster.put(key, size));
+    cluster.start_master();
+    cluster.ask(WRITER, Request::Sizes { keys: keys(), refresh: true });
+    cluster.ask(WRITER, Request::Locate { keys: keys(), hit: true });
+    cluster.ask(RIVAL, Request::Scan { pattern: "a|b".into(), from: None, remove: false });
+    cluster.ledger.drain(&[2]);
+    cluster.settle();
+    (1..4).for_each(|task| cluster.ledger.fetched(task, true));
+    cluster.put("evicts", POOL);
+    cluster.ask(RIVAL, Request::Remove(keys()));
+    cluster.ask(RIVAL, Request::Status);
+    cluster.directory.tick(Duration::from_secs(1));
+    cluster.ledger.leave(&mut cluster.write_regions);
+    cluster.settle();
 }
 
 /// How many messages the conversation has when none is garbled.
 static MESSAGES: LazyLock<usize> = LazyLock::new(|| {
-    let mut stage = Stage::new(Some((usize::MAX, Vec::new())));
-    converse(&mut stage);
-    let status = stage.directory.status();
+    let mut cluster = Cluster::new(Some((usize::MAX, Vec::new())));
+    converse(&mut cluster);
+    let status = cluster.directory.status();
     assert_eq!((status.hits, status.puts, status.holders.len()), (3, 1, 0), "it did not run its course");
-    usize::MAX - stage.garbling.unwrap().0
+    usize::MAX - cluster.garbling.unwrap().0
 });
 
 proptest! {
@@ -325,7 +327,7 @@ proptest! {
         message in 0..*MESSAGES,
         changes in prop::collection::vec((0..200usize, prop_oneof![0..4u8, 0..128u8, any::<u8>()]), 1..4),
     ) {
-        converse(&mut Stage::new(Some((message, changes))));
+        converse(&mut Cluster::new(Some((message, changes))));
     }
 
     #[test]

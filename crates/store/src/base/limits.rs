@@ -1,0 +1,10 @@
+//! What the store refuses to go beyond. A later release may raise them.
+
+/// The longest key, in bytes of UTF-8.
+pub const MAX_KEY_BYTES: usize = 4096;
+/// The most replicas of one object.
+pub const MAX_REPLICAS: usize = 16;
+/// The most keys in one request to the master. Clients split larger batches.
+pub(crate) const MAX_KEYS_PER_REQUEST: usize = 4096;
+/// The most pieces that one holder keeps. Beyond it, puts evict.
+pub(crate) const MAX_PIECES_PER_HOLDER: usize = 1 << 26;

@@ -1,0 +1,7 @@
+//! The types that every layer uses.
+
+pub mod error;
+pub mod limits;
+pub mod object;
+pub mod report;
+pub mod sync;

@@ -1,0 +1,67 @@
+//! How a directory behaves.
+
+use std::time::Duration;
+
+pub const COMMANDS_PER_MESSAGE: usize = 4096;
+/// What it costs to look at one object, against [`Config::steps_per_turn`].
+pub const STEPS_PER_OBJECT: u64 = 512;
+
+/// How a directory behaves.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// The silence after which a holder is expelled.
+    pub holder_timeout: Duration,
+    /// The silence after which a writer's reservations are reclaimed.
+    pub writer_timeout: Duration,
+    /// The disuse after which a soft pin lapses.
+    pub soft_pin: Duration,
+    /// How many objects the index may have.
+    pub max_objects: usize,
+    /// How long an object that `exists` has reported is evicted only after the other unpinned ones.
+    pub lease: Duration,
+    /// How long to wait for holders that no list of members names, once the saved state has proved to be missing.
+    pub adoption: Duration,
+    /// Whether the masters of the cluster take turns, so that a later epoch means that this one is deposed.
+    pub is_elected: bool,
+    /// Bounds the record of the changes that absent members miss.
+    pub record: RecordLimits,
+    /// How much work a long job does before other events get a turn, in steps of a few nanoseconds.
+    pub steps_per_turn: u64,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            holder_timeout: Duration::from_secs(5),
+            writer_timeout: Duration::from_secs(5),
+            soft_pin: Duration::from_secs(30 * 60),
+            max_objects: 100_000_000,
+            lease: Duration::from_secs(10),
+            adoption: Duration::from_secs(1),
+            is_elected: false,
+            record: RecordLimits::default(),
+            steps_per_turn: 4096 * STEPS_PER_OBJECT,
+        }
+    }
+}
+
+/// Bounds on the record of changes.
+#[derive(Clone, Copy, Debug)]
+pub struct RecordLimits {
+    /// Beyond this many changes the older half is forgotten.
+    pub changes: usize,
+    /// How many patterns are remembered.
+    pub patterns: usize,
+    /// How many changes the state lists while a holder has them too. Each costs a save.
+    pub saved: usize,
+    /// How many it lists while no holder is in the pool.
+    pub saved_alone: usize,
+    /// How many of a term's first changes are remembered for holders that it does not know of yet.
+    pub for_strangers: usize,
+}
+
+impl Default for RecordLimits {
+    fn default() -> Self {
+        Self { changes: 1 << 20, patterns: 1024, saved: 256, saved_alone: 4096, for_strangers: 1 << 18 }
+    }
+}

@@ -1,0 +1,145 @@
+//! The directory's entry points, and the order in which it acts on each event.
+
+use std::time::Duration;
+
+use super::config::{COMMANDS_PER_MESSAGE, Config};
+use super::ids::Conn;
+use crate::directory::state::durable::Durable;
+use crate::directory::state::pool::Standing;
+use crate::directory::state::term::{Action, Directory};
+use crate::wire::{FromMaster, ToMaster};
+
+/// The most that one gap between ticks counts for, since a master that was paused has heard nobody.
+const LONGEST_STEP: Duration = Duration::from_millis(250);
+const HEARTBEAT: Duration = Duration::from_millis(150);
+impl Directory {
+    /// Begins a term. `durable` has been saved with its new epoch, and `is_blank` says that there was none before.
+    pub fn new(config: Config, durable: Durable, is_blank: bool, now: Duration) -> Self {
+        let mut directory = Self::load(config, durable, is_blank, now);
+        directory.settle();
+        directory
+    }
+
+    /// The next thing for the driver to do.
+    pub fn poll(&mut self) -> Option<Action> {
+        self.actions.pop_front()
+    }
+
+    /// Takes a message. One that is out of place closes its connection.
+    pub fn receive(&mut self, now: Duration, conn: Conn, message: ToMaster) {
+        self.set_time(now);
+        let in_place = match (self.holder_conns.get(&conn), message) {
+            (Some(&holder), message) => self.hear_holder(holder, message),
+            (None, message) if self.clients.contains_key(&conn) => self.hear_client(conn, message),
+            (None, ToMaster::Open { channel, knows_others }) => {
+                self.open(conn, channel, knows_others);
+                true
+            }
+            (None, ToMaster::Join(join)) => self.join(conn, *join),
+            (None, _) => false,
+        };
+        if !in_place {
+            self.forget(conn);
+            self.actions.push_back(Action::Close(conn));
+        }
+        self.settle();
+    }
+
+    /// A connection has ended.
+    pub fn closed(&mut self, now: Duration, conn: Conn) {
+        self.set_time(now);
+        self.forget(conn);
+        self.settle();
+    }
+
+    /// A revision of the state, and with it every earlier one, is durable.
+    pub fn persisted(&mut self, now: Duration, revision: u64) {
+        self.set_time(now);
+        self.saved = self.saved.max(revision);
+        self.save_failure = None;
+        self.record.note_saved(self.saved);
+        self.welcome_admitted();
+        self.settle();
+    }
+
+    /// The state cannot be saved for now. What needs it is refused, and everything else goes on.
+    pub fn not_persisted(&mut self, now: Duration, why: String) {
+        self.set_time(now);
+        self.refuse_admissions(&why);
+        self.save_failure = Some(why);
+        self.settle();
+    }
+
+    /// Whether a long job is under way, so that [`Directory::work`] should be called without waiting.
+    pub fn has_work(&self) -> bool {
+        self.has_pieces_to_forget() || self.has_objects_to_check()
+    }
+
+    /// Takes the long jobs one turn further.
+    pub fn work(&mut self, now: Duration) {
+        self.set_time(now);
+        self.settle();
+    }
+
+    /// Acts on the passing of time. Call it about ten times a second.
+    pub fn tick(&mut self, now: Duration) {
+        self.set_time(now);
+        let step = now.saturating_sub(std::mem::replace(&mut self.ticked_at, now)).min(LONGEST_STEP);
+        self.age_holders(step);
+        self.age_writers(step);
+        self.catalog.policy.lapse_soft_pins(self.config.soft_pin);
+        self.copying.renew_allowance();
+        if now >= self.beat_at + HEARTBEAT.min(self.config.holder_timeout / 8) {
+            self.beat_at = now;
+            self.beat();
+        }
+        self.settle();
+    }
+
+    fn set_time(&mut self, now: Duration) {
+        self.now = now;
+        self.catalog.policy.now = now;
+    }
+
+    fn forget(&mut self, conn: Conn) {
+        match self.holder_conns.remove(&conn) {
+            Some(holder) => self.lose_contact(holder),
+            None => self.end_session(conn),
+        }
+    }
+
+    /// Does whatever the last event has made possible.
+    fn settle(&mut self) {
+        self.advance_departures();
+        self.advance_returns();
+        // Before any request goes on, so that a holder has the members before it has a piece.
+        self.share_record();
+        self.advance_requests();
+        if !self.recovering {
+            self.advance_copying();
+        }
+        self.share_record();
+        self.save_if_needed();
+        for (_, holder) in &mut self.catalog.holders {
+            while let Some(conn) = holder.conn.filter(|_| holder.sent < holder.issued()) {
+                let unsent = holder.log.range((holder.sent - holder.applied) as usize..);
+                let commands: Vec<_> = unsent.take(COMMANDS_PER_MESSAGE).map(|(command, _)| command.clone()).collect();
+                let before = holder.sent;
+                holder.sent += commands.len() as u64;
+                self.actions.push_back(Action::Send(conn, FromMaster::Commands { before, commands }));
+            }
+        }
+    }
+
+    fn beat(&mut self) {
+        for (_, holder) in &self.catalog.holders {
+            let beat = match holder.standing {
+                Standing::Admitting(_) => FromMaster::Wait,
+                _ => FromMaster::Commands { before: holder.sent, commands: Vec::new() },
+            };
+            self.actions.extend(holder.conn.map(|conn| Action::Send(conn, beat)));
+        }
+        let waiting = self.pending.iter().filter(|pending| self.clients.contains_key(&pending.conn));
+        self.actions.extend(waiting.map(|pending| Action::Send(pending.conn, FromMaster::Wait)));
+    }
+}

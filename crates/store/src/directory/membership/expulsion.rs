@@ -1,0 +1,176 @@
+//! Taking holders out of the pool. An expelled holder stays a member, and its objects return with it.
+
+use std::time::Duration;
+
+use crate::Pin;
+use crate::directory::config::STEPS_PER_OBJECT;
+use crate::directory::ids::{Conn, HolderId, NONE};
+use crate::directory::state::catalog::hash;
+use crate::directory::state::pool::{Departure, Needs, Standing};
+use crate::directory::state::term::{Action, Directory};
+use crate::wire::Absence;
+
+/// The silence after which nothing new is placed on a holder, and after which a master suspects that it is cut off.
+pub const LATE: Duration = Duration::from_secs(1);
+
+impl Directory {
+    pub(crate) fn close_holder(&mut self, conn: Conn) {
+        if let Some(id) = self.holder_conns.remove(&conn) {
+            self.lose_contact(id);
+        }
+        self.actions.push_back(Action::Close(conn));
+    }
+
+    pub(crate) fn lose_contact(&mut self, id: HolderId) {
+        let holder = &mut self.catalog.holders[id];
+        holder.conn = None;
+        holder.hung_up = true;
+        self.abandon_fetches(id);
+    }
+
+    pub(crate) fn age_holders(&mut self, step: Duration) {
+        // If it hears no holder, the master may be the one that is cut off. It then blames a holder only for the
+        // time that a client, which it does hear, waits for that holder.
+        let hears_holders = self.heard_holder_at.is_some_and(|at| self.now < at + LATE);
+        let hears_clients = self.heard_client_at.is_some_and(|at| self.now < at + LATE);
+        let waiting = self.pending.iter().filter(|pending| hears_clients && self.clients.contains_key(&pending.conn));
+        let waiting: Vec<_> = waiting.map(|pending| &pending.needs).collect();
+        let is_waited_for = |id: HolderId, is_awaited: bool| {
+            let needs_it = |needs: &&Needs| needs.applied.iter().any(|(holder, _)| *holder == id);
+            let needs_any = |needs: &&Needs| needs.position > self.record.confirmed;
+            waiting.iter().any(|needs| is_awaited || needs_it(needs) || needs_any(needs))
+        };
+        let timeout = self.config.holder_timeout;
+        let mut silent = Vec::new();
+        for (id, holder) in self.catalog.holders.iter_mut().filter(|(_, holder)| holder.departure.is_none()) {
+            if holder.conn.is_some() && matches!(holder.standing, Standing::Admitting(_)) {
+                continue;
+            }
+            holder.silence += step;
+            if hears_holders || holder.hung_up || is_waited_for(id, holder.awaited) {
+                holder.blame += step;
+            }
+            holder.late = holder.silence >= LATE.min(timeout / 2);
+            holder.overdue = holder.silence >= timeout;
+            if holder.blame >= timeout {
+                silent.push(id);
+            }
+        }
+        for id in silent {
+            self.expel(id, &format!("it has been silent for {timeout:?}"));
+        }
+    }
+
+    pub(crate) fn expel(&mut self, id: HolderId, why: &str) {
+        let holder = &self.catalog.holders[id];
+        let lends_nothing = holder.mounts.is_empty() && !holder.awaited;
+        let level = if lends_nothing { log::Level::Info } else { log::Level::Warn };
+        log::log!(level, "holder {:?} is out of the pool until it returns: {why}", holder.name);
+        self.begin_departure(id, true);
+    }
+
+    pub(crate) fn leave(&mut self, id: HolderId, keeps_objects: bool) {
+        log::info!("holder {:?} has left", self.catalog.holders[id].name);
+        self.begin_departure(id, keeps_objects);
+    }
+
+    fn begin_departure(&mut self, id: HolderId, keeps_objects: bool) {
+        if let Some(conn) = self.catalog.holders[id].conn {
+            self.close_holder(conn);
+        }
+        let revision = self.members_changed();
+        let now = self.next_version();
+        self.record.latest_left = now;
+        self.record.lose_member();
+        let holder = &mut self.catalog.holders[id];
+        if holder.awaited {
+            self.record.lose_unlisted(&mut self.absentees, revision);
+        }
+        let may_have_objects = holder.awaited || !holder.dying.is_empty() || holder.pieces().next().is_some();
+        let mut lists_keys = false;
+        if !keeps_objects {
+            self.absentees.remove(holder.id);
+        } else if self.absentees.contains(holder.id) {
+            self.absentees.update(holder.id, |absence| absence.left = now);
+        } else if may_have_objects {
+            let absence = Absence { since: now, left: now, lost_until: None, is_recorded: true };
+            self.absentees.insert(holder.id, holder.name.clone(), absence);
+            lists_keys = holder.standing == Standing::Serving;
+        }
+        holder.awaited = false;
+        holder.check = None;
+        let unapplied = std::mem::take(&mut holder.unapplied);
+        for (_, keys, before) in unapplied.into_iter().filter(|_| keeps_objects) {
+            self.record_change(keys, before);
+        }
+        self.record.changes.position += 1;
+        self.catalog.holders[id].departure = Some(Departure { revision, next_slot: 0, lists_keys });
+    }
+
+    pub(crate) fn has_pieces_to_forget(&self) -> bool {
+        self.catalog.holders.iter().any(|(_, holder)| holder.departure.is_some() && !holder.mounts.is_empty())
+    }
+
+    pub(crate) fn advance_departures(&mut self) {
+        let departing = self.catalog.holders.iter().filter(|(_, holder)| holder.departure.is_some());
+        let mut steps = 0;
+        for id in departing.map(|(id, _)| id).collect::<Vec<_>>() {
+            if !self.forget_pieces(id, &mut steps) {
+                continue;
+            }
+            let holder = &self.catalog.holders[id];
+            if holder.departure.is_some_and(|departure| departure.revision <= self.saved) {
+                self.finish_departure(id);
+            }
+        }
+    }
+
+    /// Takes the holder's pieces out of the index, and notes their keys. Returns whether all are out.
+    fn forget_pieces(&mut self, id: HolderId, steps: &mut u64) -> bool {
+        let holder = &self.catalog.holders[id];
+        let (member, Some(mut departure)) = (holder.id, holder.departure) else { return false };
+        let mounts = holder.mounts.iter().map(|mount| *mount as u32).collect();
+        while let Some(&piece) = self.catalog.holders[id].slots.get(departure.next_slot) {
+            if *steps >= self.config.steps_per_turn {
+                self.catalog.holders[id].departure = Some(departure);
+                return false;
+            }
+            departure.next_slot += 1;
+            if piece != NONE {
+                *steps += STEPS_PER_OBJECT;
+                let object_id = self.catalog.piece(piece).object;
+                let object = self.catalog.object(object_id);
+                if departure.lists_keys {
+                    let hash = hash(&object.key);
+                    self.absentees.add_key(member, hash, object.pin, self.record.changes.ended_before(hash));
+                }
+                self.lose_pieces(object_id, &mounts);
+            }
+        }
+        if std::mem::take(&mut departure.lists_keys) {
+            // It still has what it was told to drop.
+            for &hash in self.catalog.holders[id].dying.keys() {
+                self.absentees.add_key(member, hash, Pin::None, self.record.changes.ended_before(hash));
+            }
+            if self.absentees.complete_keys(member) {
+                self.members_changed();
+            }
+        }
+        self.catalog.holders[id].departure = Some(departure);
+        self.lose_mounts(id, &self.catalog.holders[id].mounts.clone());
+        true
+    }
+
+    fn finish_departure(&mut self, id: HolderId) {
+        let holder = self.catalog.holders.remove(id);
+        let (revision, position) = (self.latest_revision(), self.record.changes.position);
+        for needs in self.pending.iter_mut().map(|pending| &mut pending.needs) {
+            // What it did not apply is in the record instead.
+            if needs.excuse(id).is_some_and(|needed| holder.applied < needed) {
+                needs.revision = revision;
+                needs.position = position;
+            }
+        }
+        self.copying.excuse(id);
+    }
+}

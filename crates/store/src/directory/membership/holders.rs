@@ -1,0 +1,124 @@
+//! What holders say once they have joined, and their mounts coming and going.
+
+use std::time::Duration;
+
+use crate::directory::config::COMMANDS_PER_MESSAGE;
+use crate::directory::ids::{HolderId, Map, MountId, Set};
+use crate::directory::state::pool::{Drain, MountEntry, Standing};
+use crate::directory::state::space::Space;
+use crate::directory::state::term::Directory;
+use crate::wire::{Command, MountState, ToMaster};
+
+/// More than any machine can map. It keeps sums of sizes from overflowing.
+const LARGEST_MOUNT: u64 = 1 << 48;
+
+impl Directory {
+    pub(crate) fn hear_from(&mut self, id: HolderId) {
+        self.heard_holder_at = Some(self.now);
+        let holder = &mut self.catalog.holders[id];
+        self.copying.look_again |= holder.late;
+        holder.late = false;
+        holder.overdue = false;
+        holder.silence = Duration::ZERO;
+        holder.blame = Duration::ZERO;
+    }
+
+    /// Returns whether the message was in place.
+    pub(crate) fn hear_holder(&mut self, id: HolderId, message: ToMaster) -> bool {
+        self.hear_from(id);
+        match (self.catalog.holders[id].standing, message) {
+            (_, ToMaster::Leave { keeps_objects }) => self.leave(id, keeps_objects),
+            (_, ToMaster::Renew) => {}
+            (Standing::Admitting(_), _) => return false,
+            (_, ToMaster::Card { host, card }) => self.set_card(id, host, card),
+            (_, ToMaster::Mounts(mounts)) => return self.update_mounts(id, mounts),
+            (_, ToMaster::Applied(applied)) => return self.acknowledge(id, applied),
+            (_, ToMaster::Fetched { task, whole }) => self.fetched(task, whole),
+            (Standing::Reporting, ToMaster::Changes(changes)) => self.take_changes(id, changes),
+            (Standing::Reporting, ToMaster::Records(records)) => return self.take_records(id, records),
+            (Standing::Reporting, ToMaster::Reported { last_stamp }) => self.end_report(id, last_stamp),
+            _ => return false,
+        }
+        true
+    }
+
+    pub(crate) fn set_card(&mut self, id: HolderId, host: String, card: Vec<u8>) {
+        let holder = &mut self.catalog.holders[id];
+        if holder.card != card && !holder.mounts.is_empty() {
+            self.layout += 1;
+        }
+        holder.host = host;
+        holder.card = card;
+    }
+
+    fn acknowledge(&mut self, id: HolderId, applied: u64) -> bool {
+        let holder = &mut self.catalog.holders[id];
+        while holder.applied < applied {
+            let Some((command, hash)) = holder.log.pop_front() else { return false };
+            holder.applied += 1;
+            holder.sent = holder.sent.max(holder.applied);
+            match command {
+                Command::Record(record) => {
+                    let piece = self.catalog.pieces.get_mut(holder.slots[record.slot as usize] as usize);
+                    if let Some(piece) = piece.filter(|piece| piece.stamp == record.stamp) {
+                        piece.recorded = true;
+                    }
+                }
+                Command::Drop { .. } if holder.dying.get(&hash) == Some(&holder.applied) => {
+                    holder.dying.remove(&hash);
+                }
+                Command::Keep { position, .. } => holder.record_kept = position,
+                _ => {}
+            }
+        }
+        holder.unapplied.retain(|(needed, ..)| applied < *needed);
+        if holder.log.is_empty() {
+            holder.log.shrink_to(COMMANDS_PER_MESSAGE);
+            holder.dying.shrink_to(COMMANDS_PER_MESSAGE);
+            holder.unapplied.shrink_to(COMMANDS_PER_MESSAGE);
+        }
+        true
+    }
+
+    fn update_mounts(&mut self, id: HolderId, states: Vec<MountState>) -> bool {
+        let present: Set<_> = states.iter().map(|state| state.id).collect();
+        if present.len() < states.len() || states.iter().any(|state| state.len > LARGEST_MOUNT) {
+            return false;
+        }
+        let mut known = self.mounts_by_id(id);
+        let gone: Vec<_> = known.extract_if(|id, _| !present.contains(id)).map(|(_, mount)| mount).collect();
+        self.lose_mounts(id, &gone);
+        for state in states {
+            let Some(mount) = known.get(&state.id).map(|mount| &mut self.catalog.mounts[*mount]) else {
+                self.add_mount(id, state);
+                continue;
+            };
+            self.layout += u64::from(mount.state.write_region != state.write_region);
+            if mount.state.drain.map(|it| it.number) != state.drain.map(|it| it.number) {
+                mount.drain = Drain { tasks: mount.drain.tasks, moved: mount.drain.moved, ..Drain::default() };
+            }
+            mount.state = MountState { len: mount.state.len, ..state };
+        }
+        self.copying.look_again = true;
+        self.copying.may_be_draining = true;
+        true
+    }
+
+    fn add_mount(&mut self, id: HolderId, state: MountState) {
+        let holder = &mut self.catalog.holders[id];
+        let mut space = Space::default();
+        if holder.standing == Standing::Serving {
+            space = Space::around(state.len, Vec::new()).unwrap_or_default();
+            holder.unaccepted.push(state.id);
+        }
+        self.catalog.policy.capacity += state.len;
+        let drain = Drain::default();
+        let mount = MountEntry { holder: id, state, space, held: [0; 3], drain, hits: 0, evictions: 0, last_event: 0 };
+        holder.mounts.push(self.catalog.mounts.insert(mount));
+        self.is_full = false;
+    }
+
+    pub(crate) fn mounts_by_id(&self, holder: HolderId) -> Map<u64, MountId> {
+        self.catalog.holders[holder].mounts.iter().map(|id| (self.catalog.mounts[*id].state.id, *id)).collect()
+    }
+}

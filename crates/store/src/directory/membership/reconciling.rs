@@ -1,0 +1,138 @@
+//! Checking reported objects: which are outdated, which are in doubt, and which are their keys' values.
+//!
+//! During a recovery nothing is checked until every awaited holder has reported or been expelled, since the last to
+//! report may bring the rest of an object, or the change that ended it.
+
+use crate::directory::config::STEPS_PER_OBJECT;
+use crate::directory::ids::{HolderId, NONE, ObjectId};
+use crate::directory::state::catalog::{Object, ObjectState, hash};
+use crate::directory::state::pool::{HolderEntry, Return};
+use crate::directory::state::term::Directory;
+use crate::wire::Command;
+
+impl Directory {
+    fn has_all_reports(&self) -> bool {
+        self.now >= self.adopt_until && self.catalog.holders.iter().all(|(_, holder)| !holder.awaited)
+    }
+
+    pub(crate) fn has_objects_to_check(&self) -> bool {
+        self.catalog.holders.iter().any(|(_, holder)| holder.check.is_some()) && self.has_all_reports()
+    }
+
+    pub(crate) fn advance_returns(&mut self) {
+        let is_unsettled = |it: &HolderEntry| it.check.is_some() || it.returning.is_some() || !it.unaccepted.is_empty();
+        let unsettled = self.catalog.holders.iter().filter(|(_, it)| is_unsettled(it) && it.departure.is_none());
+        let unsettled: Vec<_> = unsettled.map(|(id, _)| id).collect();
+        if unsettled.is_empty() && !self.recovering {
+            return;
+        }
+        // The pieces of a holder that is on its way out must not pass for a replica.
+        let may_check = self.has_all_reports() && !self.has_pieces_to_forget();
+        let mut steps = 0;
+        for &id in unsettled.iter().filter(|_| may_check) {
+            self.check_objects(id, &mut steps);
+        }
+        if self.recovering && may_check && !self.has_objects_to_check() {
+            self.recovering = false;
+            self.record.is_untidy = true;
+            if self.record.last_changed > 0 && self.catalog.index.len() > 0 {
+                // The first change would have to wait for this, and the disk may be full by then.
+                self.note_epoch_with_changes();
+            }
+            let (objects, holders) = (self.catalog.index.len(), self.catalog.holders.len());
+            log::info!("epoch {} serves {objects} objects from {holders} holders", self.term);
+        }
+        unsettled.into_iter().for_each(|id| self.advance_return(id));
+    }
+
+    fn check_objects(&mut self, id: HolderId, steps: &mut u64) {
+        let Some(mut pass) = self.catalog.holders[id].check.take() else { return };
+        while let Some(&piece) = self.catalog.holders[id].slots.get(pass.next_slot) {
+            if *steps >= self.config.steps_per_turn {
+                self.catalog.holders[id].check = Some(pass);
+                return;
+            }
+            pass.next_slot += 1;
+            if piece != NONE {
+                *steps += STEPS_PER_OBJECT;
+                let piece = self.catalog.piece(piece);
+                let object = self.catalog.object(piece.object);
+                if piece.len == object.size || pass.seen.insert((piece.object, object.version)) {
+                    self.check_object(piece.object, steps);
+                }
+            }
+        }
+        self.generation = self.next_version();
+        self.copying.look_again = true;
+        let holder = &mut self.catalog.holders[id];
+        if holder.returning.is_some() {
+            holder.returning = Some(Return::Dropping(holder.issued()));
+        }
+        let doubts = std::mem::take(&mut self.unlogged_doubts);
+        if doubts > 0 {
+            let why = "the record of the changes that it missed has overflowed or been lost";
+            log::warn!("{doubts} objects of holder {:?} are in doubt, and are dropped: {why}", holder.name);
+        }
+    }
+
+    fn advance_return(&mut self, id: HolderId) {
+        let holder = &self.catalog.holders[id];
+        match holder.returning {
+            Some(Return::Dropping(needed)) if holder.applied >= needed && !self.recovering => {
+                log::info!("holder {:?} is back in the pool", holder.name);
+                self.absentees.remove(holder.id);
+                self.catalog.holders[id].returning = Some(Return::Saving(self.members_changed()));
+            }
+            Some(Return::Saving(revision)) if revision <= self.saved => {
+                self.catalog.holders[id].returning = None;
+                self.copying.look_again = true;
+            }
+            _ => {}
+        }
+        let holder = &mut self.catalog.holders[id];
+        if holder.is_present() {
+            for mount in std::mem::take(&mut holder.unaccepted) {
+                holder.issue(Command::Accepted { mount });
+            }
+        }
+    }
+
+    fn check_object(&mut self, id: ObjectId, steps: &mut u64) {
+        let object = self.catalog.object(id);
+        if object.state == ObjectState::Reserved {
+            return;
+        }
+        if self.absentees.len() > 0 && !self.is_valid(id, steps) {
+            return self.catalog.discard(id);
+        }
+        let Object { ref key, version, .. } = *self.catalog.object(id);
+        if !self.catalog.object(id).is_indexed() {
+            let current = self.catalog.find(key);
+            if current.is_some_and(|current| self.catalog.object(current).version >= version) {
+                return self.catalog.discard(id);
+            } else if self.catalog.count_replicas(id) == 0 {
+                return self.keep_part_or_discard(id);
+            }
+            current.into_iter().for_each(|older| self.catalog.discard(older));
+            self.catalog.set_state(id, ObjectState::Indexed);
+        }
+        self.drop_surplus(id);
+    }
+
+    /// Whether it is known that no change has ended the object while its holders were away.
+    fn is_valid(&mut self, id: ObjectId, steps: &mut u64) -> bool {
+        let Object { ref key, version, .. } = *self.catalog.object(id);
+        let holders = self.catalog.holders_of(id, |_| true);
+        let members = || holders.iter().map(|holder| self.catalog.holders[*holder].id);
+        let absences = members().filter_map(|member| self.absentees.absence(member));
+        let Some(since) = absences.map(|absence| absence.since).min() else { return true };
+        let hash = hash(key);
+        if self.absentees.has_ended(hash, version) || self.record.changes.ends(key, hash, version, since, steps) {
+            return false;
+        }
+        let is_in_doubt = members().all(|member| self.absentees.is_in_doubt(member, version));
+        self.counters.dropped_in_doubt += u64::from(is_in_doubt);
+        self.unlogged_doubts += u64::from(is_in_doubt);
+        !is_in_doubt
+    }
+}

@@ -1,0 +1,241 @@
+//! Recording the changes that absent members miss, and keeping the record where a later master finds it.
+//!
+//! A change is answered once the saved state accounts for it and a holder has it, so that either can be lost. The
+//! state lists the changes while they are few. Beyond that it says only whether the holders have them.
+
+use crate::Version;
+use crate::directory::config::COMMANDS_PER_MESSAGE;
+use crate::directory::state::durable::SavedChanges;
+use crate::directory::state::pool::{Needs, Standing};
+use crate::directory::state::term::Directory;
+use crate::wire::{Change, Command, Keys, MemberList};
+
+/// Later than every real version.
+const EVER: Version = Version { epoch: u64::MAX, sequence: u64::MAX };
+
+/// How many holders are sent the record. All are sent the members.
+const COPIES: usize = 8;
+
+/// The keys of absent members that may be remembered however small the index is.
+const SPARE_KEYS: usize = 4 << 20;
+
+impl Directory {
+    /// Makes sure that no value which the key has had so far returns.
+    pub(crate) fn end_all_values(&mut self, hash: u64, needs: &mut Needs) {
+        // A put that is being committed comes after the remove, though its version is lower.
+        let before = self
+            .committing
+            .get(&hash)
+            .map(|id| self.catalog.object(*id).version)
+            .unwrap_or_else(|| self.next_version());
+        self.end_values(hash, before, needs);
+    }
+
+    /// Makes sure that no value of the key before this version returns. The one in the index must be gone already.
+    pub(crate) fn end_values(&mut self, hash: u64, before: Version, needs: &mut Needs) {
+        while let Some(id) = self.catalog.find_unindexed(hash, |object| object.version < before) {
+            self.catalog.discard(id);
+        }
+        for (id, holder) in &mut self.catalog.holders {
+            if let Some(&applied) = holder.dying.get(&hash) {
+                needs.add(id, applied);
+                holder.unapplied.push((applied, Keys::Hash(hash), before));
+            }
+        }
+        if let Some(is_news) = self.absentees.end_values(hash, before, self.record.latest_left) {
+            if is_news {
+                self.record_change(Keys::Hash(hash), before);
+            }
+            self.await_record(needs);
+        }
+        self.remember_for_strangers(Keys::Hash(hash), before, needs);
+    }
+
+    /// Makes sure that no matching value before this version returns from a holder that is absent now.
+    pub(crate) fn end_matching_values(&mut self, pattern: &str, before: Version, needs: &mut Needs) {
+        let keys = Keys::Pattern(pattern.to_owned());
+        self.oldest_to_install = self.oldest_to_install.max(before);
+        for (id, holder) in self.catalog.holders.iter_mut().filter(|(_, holder)| holder.applied < holder.barrier) {
+            needs.add(id, holder.barrier);
+            holder.unapplied.push((holder.barrier, keys.clone(), before));
+        }
+        if self.absentees.len() > 0 {
+            if !self.record.changes.covers(&keys, before, self.record.latest_left) {
+                self.record_change(keys.clone(), before);
+            }
+            self.await_record(needs);
+        }
+        self.remember_for_strangers(keys, before, needs);
+    }
+
+    pub(crate) fn record_change(&mut self, keys: Keys, before: Version) {
+        let at = self.next_version();
+        self.record.changes.add(Change { keys, before, at }, false);
+        let is_only_here = !self.has_present_holder() && std::mem::take(&mut self.record.is_intact);
+        if is_only_here || !self.record.has_stopped_listing {
+            self.request_save();
+        }
+    }
+
+    /// Adds what it takes for the record, as it is now, to outlive this master.
+    pub(crate) fn await_record(&self, needs: &mut Needs) {
+        needs.revision = self.latest_revision();
+        needs.position = self.record.changes.position;
+    }
+
+    pub(crate) fn note_epoch_with_changes(&mut self) {
+        if self.record.last_changed < self.epoch {
+            self.record.last_changed = self.epoch;
+            self.record.last_changed_revision = self.request_save();
+        }
+    }
+
+    /// A master that began with no state cannot know that no holder of an earlier one is still to come.
+    fn remember_for_strangers(&mut self, keys: Keys, before: Version, needs: &mut Needs) {
+        self.note_epoch_with_changes();
+        let (loss_revision, loss_position) = self.record.last_loss;
+        needs.revision = needs.revision.max(self.record.last_changed_revision).max(loss_revision);
+        needs.position = needs.position.max(loss_position);
+        let record = &mut self.record;
+        let is_repeated = record.for_strangers.last().is_some_and(|last| last.0 == keys && last.1 == before);
+        if record.for_strangers.len() >= self.config.record.for_strangers {
+            record.has_too_many_for_strangers = true;
+            record.for_strangers = Vec::new();
+        }
+        if record.has_too_many_for_strangers {
+            record.unknown_to_strangers = self.epoch;
+        } else if !is_repeated {
+            record.for_strangers.push((keys, before));
+        }
+    }
+
+    /// One that is being expelled counts until that is saved.
+    fn has_present_holder(&self) -> bool {
+        self.catalog.holders.iter().any(|(_, holder)| holder.is_present())
+    }
+
+    /// How far some holder that a new master would wait for has the record.
+    fn furthest_copy(&self) -> Option<u64> {
+        let staying = self.catalog.holders.iter().filter(|(_, it)| it.is_present() && it.departure.is_none());
+        staying.map(|(_, holder)| holder.record_kept).max()
+    }
+
+    fn holders_have_unlisted(&self) -> bool {
+        self.record.is_intact || self.furthest_copy().is_some_and(|kept| kept >= self.record.confirmed)
+    }
+
+    pub(crate) fn changes_to_save(&mut self) -> SavedChanges {
+        let limits = self.config.record;
+        let most = if self.furthest_copy().is_some() { limits.saved } else { limits.saved_alone };
+        let holders_have_unlisted = self.holders_have_unlisted();
+        let record = &mut self.record;
+        record.says_holders_have_unlisted = holders_have_unlisted;
+        record.has_stopped_listing = record.changes.own_weight > most;
+        if record.has_stopped_listing {
+            return SavedChanges { listed: Vec::new(), unlisted_until: Some(EVER), holders_have_unlisted };
+        }
+        let has_room_for_all = record.changes.weight <= most;
+        let listed = record.changes.after(0).iter().filter(|entry| has_room_for_all || !entry.is_inherited);
+        let listed = listed.map(|entry| entry.change.clone()).collect();
+        SavedChanges { listed, unlisted_until: record.unlisted_until, holders_have_unlisted }
+    }
+
+    /// Sends the holders what they lack of the members and the record, and notes how far they have it.
+    pub(crate) fn share_record(&mut self) {
+        if self.recovering {
+            return;
+        }
+        self.tidy_record();
+        self.send_record();
+        if self.record.confirmed < self.record.changes.position {
+            let kept =
+                if self.has_present_holder() { self.furthest_copy() } else { Some(self.record.changes.position) };
+            self.record.confirmed = self.record.confirmed.max(kept.unwrap_or(0));
+        }
+        let has_unlisted = self.record.has_stopped_listing || self.record.unlisted_until.is_some();
+        if has_unlisted && self.record.says_holders_have_unlisted != self.holders_have_unlisted() {
+            self.request_save();
+        }
+    }
+
+    fn send_record(&mut self) {
+        let (revision, position) = (self.record.members_revision, self.record.changes.position);
+        let mut holders = self.catalog.holders.iter();
+        let list = holders
+            .any(|(_, it)| it.standing == Standing::Serving && it.members_sent != revision)
+            .then(|| self.member_list());
+        let mut copies = 0;
+        for (_, holder) in self.catalog.holders.iter_mut().filter(|(_, it)| it.standing == Standing::Serving) {
+            let mut changes = Vec::new();
+            if copies < COPIES && holder.takes_pieces() {
+                copies += 1;
+                // One part at a time, so that a long record does not hold up other commands.
+                if holder.record_sent < position && holder.record_sent == holder.record_kept {
+                    let unsent = self.record.changes.after(holder.record_sent);
+                    changes = unsent.iter().take(COMMANDS_PER_MESSAGE).map(|entry| entry.change.clone()).collect();
+                    holder.record_sent = unsent.get(COMMANDS_PER_MESSAGE).map_or(position, |next| next.position - 1);
+                } else if holder.members_sent == revision {
+                    continue;
+                }
+            } else if holder.members_sent == revision {
+                continue;
+            }
+            let members = list.as_ref().filter(|_| holder.members_sent != revision).cloned().map(Box::new);
+            holder.members_sent = revision;
+            holder.issue(Command::Keep { members, changes, position: holder.record_sent });
+        }
+    }
+
+    fn member_list(&mut self) -> MemberList {
+        let as_of = self.next_version();
+        let saving = self.record.saving_horizons.iter().map(|(_, horizon)| *horizon);
+        let horizons = saving.chain([self.record.saved_horizon, self.absentees.horizon()]);
+        MemberList {
+            cluster: self.cluster,
+            as_of,
+            members: self.members(),
+            forgotten: self.absentees.forgotten,
+            horizon: horizons.flatten().min().unwrap_or(as_of),
+        }
+    }
+
+    /// Forgets what no member needs, and then what is beyond the limits.
+    fn tidy_record(&mut self) {
+        let limits = self.config.record;
+        let changes = &self.record.changes;
+        let is_too_long = changes.weight > limits.changes || changes.count_patterns() > limits.patterns;
+        // The keys of a holder that is on its way out are completed from the record.
+        if !(self.record.is_untidy || is_too_long) || self.has_pieces_to_forget() {
+            return;
+        }
+        let most_keys = self.config.max_objects.min(SPARE_KEYS + 2 * self.catalog.index.len());
+        let holders = &self.catalog.holders;
+        let has_forgotten = self.absentees.shed(most_keys, |id| holders.iter().any(|(_, holder)| holder.id == id));
+        self.trim_record();
+
+        let mut overflow = self.record.changes.excess_patterns_until(limits.patterns);
+        if let Some(until) = overflow {
+            self.absentees.forget_keys_until(until);
+        }
+        if self.record.changes.weight > limits.changes {
+            overflow = overflow.max(Some(self.record.changes.median()));
+        }
+        if let Some(until) = overflow {
+            let count = self.absentees.stop_recording(until);
+            log::warn!("the record of changes is full, and is no longer kept for {count} absent holders");
+            self.trim_record();
+        }
+        if has_forgotten || overflow.is_some() {
+            let revision = self.members_changed();
+            self.record.note_loss(revision);
+        }
+        self.record.is_untidy = false;
+        self.discard_abandoned_parts();
+    }
+
+    fn trim_record(&mut self) {
+        let horizon = self.absentees.horizon().unwrap_or(EVER);
+        self.record.changes.trim(horizon, self.absentees.pattern_horizon().unwrap_or(EVER));
+        self.record.unlisted_until.take_if(|until| *until < horizon);
+    }
+}

@@ -1,0 +1,102 @@
+//! Turning reservations into objects.
+//!
+//! The new value is recorded at its holders before the old is dropped, so that a new master finds one or the other.
+//! Commits of one key take turns, so that it never finds the loser of a race recorded with the higher version.
+
+use crate::Pin;
+use crate::directory::ids::{Conn, ObjectId};
+use crate::directory::state::catalog::{ObjectState, hash};
+use crate::directory::state::clients::{Mode, Step};
+use crate::directory::state::pool::Needs;
+use crate::directory::state::term::Directory;
+use crate::wire::{Refusal, Written};
+
+impl Directory {
+    pub(crate) fn begin_commit(&mut self, conn: Conn, tickets: &[(u64, Written)]) -> Vec<Step> {
+        let session = self.clients.entry(conn).or_default();
+        let ended: Vec<_> =
+            tickets.iter().map(|(ticket, written)| Some((session.reservations.remove(ticket)?, *written))).collect();
+        let may_still_land = ended.iter().flatten().filter(|(_, written)| *written == Written::Unknown);
+        self.catalog.fence(may_still_land.map(|((id, _), _)| *id));
+        let steps = ended.into_iter().map(|ended| match ended {
+            Some(((id, mode), Written::Wholly)) => Step::Queued(id, mode),
+            Some(((id, _), _)) => self.give_up(id, Refusal::Again),
+            None => Step::Done(Err(Refusal::Again)),
+        });
+        steps.collect()
+    }
+
+    /// Takes the next step for each, now that the holders have done what the last ones needed. Returns whether any did.
+    pub(crate) fn advance_commit(&mut self, steps: &mut [Step], is_wanted: bool, needs: &mut Needs) -> bool {
+        let mut moved = false;
+        // Last to first, for the reason that uses are counted so.
+        for step in steps.iter_mut().rev() {
+            if let Step::Recording(id) = *step {
+                *step = self.install(id, needs);
+                moved = true;
+            }
+        }
+        for step in steps {
+            let Step::Queued(id, mode) = *step else { continue };
+            let key = &self.catalog.object(id).key;
+            let hash = hash(key);
+            *step = if !is_wanted {
+                self.give_up(id, Refusal::Again)
+            } else if self.committing.contains_key(&hash) {
+                continue;
+            } else if mode == Mode::Keep && self.catalog.find(key).is_some() {
+                self.give_up(id, Refusal::Exists)
+            } else {
+                if mode == Mode::ReplaceValue {
+                    self.catalog.objects[id as usize].pin = self.pin_of(key);
+                }
+                self.committing.insert(hash, id);
+                self.catalog.objects[id as usize].version = self.next_version();
+                self.catalog.record(id, needs);
+                Step::Recording(id)
+            };
+            moved = true;
+        }
+        moved
+    }
+
+    /// The pin of the key's value, which may lie on an absent holder.
+    fn pin_of(&self, key: &str) -> Pin {
+        match self.catalog.find(key) {
+            Some(id) => self.catalog.object(id).pin,
+            None => self.absentees.pin_of(hash(key)),
+        }
+    }
+
+    fn install(&mut self, id: ObjectId, needs: &mut Needs) -> Step {
+        let object = self.catalog.object(id);
+        let (hash, version) = (hash(&object.key), object.version);
+        self.committing.remove(&hash);
+        let old = self.catalog.find(&object.key);
+        // Otherwise the record of changes, or the next master, would take the new value for an outdated one.
+        let is_overtaken =
+            version < self.oldest_to_install || old.is_some_and(|old| self.catalog.object(old).version > version);
+        if is_overtaken || self.catalog.count_replicas(id) == 0 {
+            return self.give_up(id, Refusal::Again);
+        }
+        let mut lease = None;
+        if let Some(old) = old {
+            lease = self.catalog.object(old).is_evictable().then(|| self.catalog.policy.lease_end(old));
+            self.catalog.displace(old);
+        }
+        self.catalog.set_state(id, ObjectState::Indexed);
+        if let Some(end) = lease.filter(|_| self.catalog.object(id).is_evictable()) {
+            self.catalog.policy.lease(id, end);
+        }
+        let replicas = self.catalog.prune(id);
+        self.copying.look_again |= self.catalog.object(id).short && replicas < self.catalog.holders.len();
+        self.counters.puts += 1;
+        self.end_values(hash, version, needs);
+        Step::Done(Ok(()))
+    }
+
+    fn give_up(&mut self, id: ObjectId, refusal: Refusal) -> Step {
+        self.catalog.discard(id);
+        Step::Done(Err(refusal))
+    }
+}

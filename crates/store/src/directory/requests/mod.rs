@@ -1,0 +1,6 @@
+//! Clients' requests.
+
+pub mod commit;
+pub mod scanning;
+pub mod serving;
+pub mod sessions;

@@ -1,0 +1,59 @@
+//! Listing and removing by pattern, a page at a time.
+
+use crate::directory::config::STEPS_PER_OBJECT;
+use crate::directory::ids::ObjectId;
+use crate::directory::state::catalog::{ObjectState, hash};
+use crate::directory::state::pattern::Pattern;
+use crate::directory::state::pool::Needs;
+use crate::directory::state::term::Directory;
+use crate::wire::{Cursor, Response};
+use crate::{Listed, Version};
+
+impl Directory {
+    pub(crate) fn scan(&mut self, text: &str, from: Option<Cursor>, remove: bool, needs: &mut Needs) -> Response {
+        let pattern = match Pattern::new(text) {
+            Ok(pattern) => pattern,
+            Err(why) => return Response::Invalid(why),
+        };
+        let (began, mut next) = match from {
+            Some(cursor) if cursor.generation == self.generation => (cursor.began, cursor.next as usize),
+            _ => (self.next_version(), 0),
+        };
+        let mut listed = Vec::new();
+        let mut removed = 0;
+        let mut steps = 0;
+        while next < self.catalog.objects.capacity() && steps < self.config.steps_per_turn {
+            let id = next as ObjectId;
+            next += 1;
+            steps += STEPS_PER_OBJECT;
+            let Some(object) = self.catalog.objects.get(id as usize) else { continue };
+            if object.state == ObjectState::Reserved || !pattern.matches(&object.key, &mut steps) {
+                continue;
+            }
+            if remove {
+                removed += u64::from(object.is_indexed());
+                self.remove_match(id, began, needs);
+            } else if object.is_indexed() {
+                let replicas = self.catalog.count_replicas(id);
+                listed.push(Listed { key: object.key.to_string(), size: object.size, replicas, pin: object.pin });
+            }
+        }
+        if remove {
+            // With every page, since a holder may go between two of them.
+            self.end_matching_values(text, began, needs);
+        }
+        let cursor = Cursor { began, generation: self.generation, next: next as u32 };
+        Response::Page { listed, removed, next: (next < self.catalog.objects.capacity()).then_some(cursor) }
+    }
+
+    fn remove_match(&mut self, id: ObjectId, began: Version, needs: &mut Needs) {
+        let object = self.catalog.object(id);
+        let (key_hash, version) = (hash(&object.key), object.version);
+        self.catalog.discard(id);
+        self.is_full = false;
+        // The pattern covers only the values that were there when the scan began.
+        if version >= began {
+            self.end_values(key_hash, Version { sequence: version.sequence + 1, ..version }, needs);
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! The copies that are under way.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::pool::Needs;
+use crate::Version;
+use crate::directory::ids::{HolderId, MountId, ObjectId, PieceId, Set};
+
+const MOST_TASKS: usize = 1024;
+const MOST_BYTES: u64 = 256 << 20;
+/// How many objects the search for missing replicas looks at between two ticks.
+const ALLOWANCE: usize = 1 << 16;
+
+#[derive(Default)]
+pub struct Copying {
+    pub tasks: BTreeMap<u64, Task>,
+    pub last_task: u64,
+    pub bytes: u64,
+    /// The versions that have a task.
+    pub busy: Set<Version>,
+    /// Moves whose old pieces go once the new are recorded.
+    pub recording: Vec<(Task, Needs)>,
+    /// Something has happened that may let a missing replica be rebuilt.
+    pub look_again: bool,
+    pub may_be_draining: bool,
+    pub cursor: Option<usize>,
+    pub allowance: usize,
+    pub next_search: Duration,
+}
+
+pub struct Task {
+    pub source: ObjectId,
+    pub version: Version,
+    pub replica: u8,
+    /// Has the new pieces until they are filled.
+    pub reservation: ObjectId,
+    pub holders: Vec<HolderId>,
+    pub bytes: u64,
+    pub fetches: usize,
+    pub whole: bool,
+    /// For a move: the mount, and the pieces that leave it, with their stamps.
+    pub drains: Option<MountId>,
+    pub leaving: Vec<(PieceId, u32)>,
+}
+
+impl Copying {
+    pub fn renew_allowance(&mut self) {
+        self.allowance = ALLOWANCE;
+    }
+
+    pub fn excuse(&mut self, holder: HolderId) {
+        for (_, needs) in &mut self.recording {
+            needs.excuse(holder);
+        }
+    }
+
+    pub fn forget_mount(&mut self, mount: MountId) {
+        let tasks = self.tasks.values_mut().chain(self.recording.iter_mut().map(|(task, _)| task));
+        tasks.filter(|task| task.drains == Some(mount)).for_each(|task| task.drains = None);
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.tasks.len() < MOST_TASKS && self.bytes < MOST_BYTES
+    }
+}

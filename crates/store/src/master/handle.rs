@@ -1,0 +1,125 @@
+//! Starting and stopping a master.
+
+use std::net::SocketAddr;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
+use std::thread::JoinHandle;
+use std::{fmt, io};
+
+use polyrail::internal::{Endpoint, Origin, Publication, clean_token, lock};
+use socket2::{Domain, Socket, Type};
+
+use super::election::Candidate;
+use super::event_loop::{EventLoop, WAKER};
+use super::gate::Gate;
+use super::options::{MasterOptions, State};
+use super::shared::Shared;
+use super::state_file::StateFile;
+use super::state_writer::StateWriter;
+use crate::net::address::resolve;
+use crate::{Error, Result};
+
+/// The store's directory, served by threads of this process. Dropping it stops it.
+pub struct Master {
+    address: SocketAddr,
+    shared: Arc<Shared>,
+    published: Mutex<Option<Publication>>,
+    threads: Mutex<Vec<JoinHandle<()>>>,
+    origin: Origin,
+}
+
+impl Master {
+    /// Reads the saved state and starts to listen.
+    pub fn start(options: MasterOptions) -> Result<Self> {
+        let config = options.config()?;
+        let gate =
+            Gate { token: options.token.as_deref().map(clean_token).transpose()?, admits_anyone: options.no_token };
+        let endpoint = Endpoint::open_or_warn(options.metrics.as_deref())?;
+        let cannot_listen = |error| Error::system(format!("listen on {:?}", options.listen), error);
+        let listener = listen(&resolve(&options.listen)?).map_err(cannot_listen)?;
+        let address = listener.local_addr().map_err(cannot_listen)?;
+        if options.no_token && !address.ip().is_loopback() {
+            log::warn!("without POLYRAIL_TOKEN, anyone who can reach port {} can use this store", address.port());
+        }
+        let poll = mio::Poll::new().map_err(cannot_listen)?;
+        let waker = mio::Waker::new(poll.registry(), WAKER).map_err(cannot_listen)?;
+        let shared = Arc::new(Shared {
+            waker,
+            stopping: false.into(),
+            leads: false.into(),
+            failure: OnceLock::new(),
+            scrape: Mutex::default(),
+        });
+        let ((news, news_rx), (orders_tx, orders)) = (mpsc::channel(), mpsc::channel());
+        let writer = StateWriter { shared: Arc::clone(&shared), news, orders };
+        let writing = match options.state {
+            State::Memory => writer.run_alone(None),
+            State::File(path) => writer.run_alone(Some(StateFile::open(path)?)),
+            State::DefaultFile => writer.run_alone(Some(StateFile::open(StateFile::default_path(address)?)?)),
+            State::Etcd { endpoints, cluster } => {
+                let candidate = Candidate::new(writer, &endpoints, &cluster, address, options.advertise)?;
+                shared.spawn("polyrail-state", move || candidate.run())
+            }
+        }?;
+        let server = EventLoop::new(Arc::clone(&shared), poll, listener, config, gate, news_rx, orders_tx);
+        let serving = shared.spawn("polyrail-master", move || server.run())?;
+        let published = Mutex::new(endpoint.map(|endpoint| endpoint.publish(Arc::clone(&shared) as _)));
+        Ok(Self { address, shared, published, threads: Mutex::new(vec![serving, writing]), origin: Origin::here() })
+    }
+
+    /// Starts a master for a first try: on any port of loopback, with no saved state.
+    pub fn embedded() -> Result<Self> {
+        Self::start(MasterOptions { state: State::Memory, ..MasterOptions::new("127.0.0.1:0")? })
+    }
+
+    /// Where it listens, with the real port.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Whether it serves, rather than standing by.
+    pub fn is_leader(&self) -> bool {
+        self.shared.leads.load(SeqCst)
+    }
+
+    /// Why it has stopped by itself, if it has.
+    pub fn failure(&self) -> Option<Error> {
+        self.shared.failure.get().cloned()
+    }
+
+    /// Closes its connections, gives up its lead, and waits for its threads. The holders keep their objects.
+    pub fn stop(&self) {
+        if self.origin.is_here() {
+            lock(&self.published).take();
+            self.shared.stop();
+            lock(&self.threads).drain(..).for_each(|thread| _ = thread.join());
+            self.shared.leads.store(false, SeqCst);
+        }
+    }
+}
+
+impl Drop for Master {
+    fn drop(&mut self) {
+        self.stop();
+        // Any that are left are a parent's threads, which do not exist in this process.
+        std::mem::forget(self.threads.get_mut().map(std::mem::take));
+    }
+}
+
+impl fmt::Debug for Master {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Master").field("address", &self.address).field("leads", &self.is_leader()).finish()
+    }
+}
+
+fn listen(addresses: &[SocketAddr]) -> io::Result<mio::net::TcpListener> {
+    let listen_on = |address: SocketAddr| {
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+        socket.set_reuse_address(true)?;
+        socket.bind(&address.into())?;
+        socket.listen(4096)?;
+        Ok(mio::net::TcpListener::from_std(socket.into()))
+    };
+    let none = Err(io::ErrorKind::AddrNotAvailable.into());
+    addresses.iter().fold(none, |listener, address| listener.or_else(|_| listen_on(*address)))
+}
