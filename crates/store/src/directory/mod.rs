@@ -13,6 +13,7 @@ mod membership;
 mod placement;
 mod requests;
 mod state;
+mod table;
 
 pub use self::config::{Config, RecordLimits};
 pub use self::ids::Conn;

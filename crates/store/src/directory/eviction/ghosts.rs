@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::directory::state::table::Table;
+use crate::directory::table::Table;
 
 const MOST: usize = 1 << 22;
 

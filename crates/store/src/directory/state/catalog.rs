@@ -6,10 +6,10 @@ use slab::Slab;
 
 use super::pool::{Hold, HolderEntry, MountEntry, Needs, Standing};
 use super::space::footprint;
-use super::table::Table;
 use crate::base::object::covers;
 use crate::directory::eviction::policy::Policy;
 use crate::directory::ids::{HolderId, MountId, NONE, ObjectId, PieceId};
+use crate::directory::table::Table;
 use crate::wire::{self, Command, Record};
 use crate::{Pin, Version};
 

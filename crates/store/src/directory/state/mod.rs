@@ -9,6 +9,5 @@ pub mod pattern;
 pub mod pool;
 pub mod record;
 pub mod space;
-pub mod table;
 pub mod tasks;
 pub mod term;
