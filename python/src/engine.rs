@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use polyrail::{Card, ErrorKind, Rights, Settings};
-use pyo3::call::PyCallArgs;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyString, PyTuple};
@@ -16,10 +15,11 @@ use crate::integers::integer;
 use crate::lifetime::Core;
 use crate::memory::{Memory, keep_across_fork, register};
 use crate::peer::Peer;
+use crate::record::record;
 use crate::region::{Origin, Region, parse_rights};
 use crate::transfer::Transfer;
 use crate::watch::{Outcome, Watch};
-use crate::{file, store, wait};
+use crate::{file, wait};
 
 /// One participant: it registers memory, meets peers and receives notifications.
 #[pyclass(frozen, weakref, module = "polyrail")]
@@ -214,7 +214,7 @@ impl Engine {
 
     /// Ends all transfers and deregisters all regions. Stores that share the engine drain and close first.
     fn close(&self, py: Python<'_>) -> Result<()> {
-        let drained = store::close_stores_on(py, &self.core);
+        let drained = self.core.close_users(py);
         self.core.close(py);
         drained
     }
@@ -255,11 +255,6 @@ pub fn connect(py: Python<'_>, core: &Core, address: String, timeout: Option<Dur
         Some(timeout) => engine.connect_within(&address, timeout),
         None => engine.connect(&address),
     })
-}
-
-/// Builds one of the classes in `polyrail.records`.
-pub fn record<'py>(py: Python<'py>, class: &str, fields: impl PyCallArgs<'py>) -> PyResult<Bound<'py, PyAny>> {
-    py.import("polyrail.records")?.call_method1(class, fields)
 }
 
 fn labelled(region: polyrail::Result<polyrail::Region>, label: Option<&str>) -> Result<Arc<polyrail::Region>> {

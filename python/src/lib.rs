@@ -14,6 +14,7 @@ mod integers;
 mod lifetime;
 mod memory;
 mod peer;
+mod record;
 mod region;
 mod store;
 mod transfer;
@@ -21,13 +22,8 @@ mod wait;
 mod watch;
 
 use std::ffi::OsString;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pyo3::prelude::*;
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// Runs the `polyrail` command. `restart` is how it starts another copy of itself.
 #[pyfunction]

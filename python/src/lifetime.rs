@@ -1,14 +1,14 @@
 //! An engine's lifetime: what it keeps alive, and how it closes before the interpreter does.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use polyrail::ErrorKind;
+use polyrail::internal::lock;
 use pyo3::prelude::*;
 
 use crate::error::Result;
-use crate::lock;
 
 /// How long closing waits for notifications that nobody else is waiting for.
 const LINGER: Duration = Duration::from_secs(1);
@@ -20,7 +20,11 @@ pub struct Core {
     pub engine: Arc<polyrail::Engine>,
     registered: Mutex<HashMap<u64, Registered>>,
     unawaited: Mutex<VecDeque<polyrail::Transfer>>,
+    /// Set by whatever shares the engine and must close before it does.
+    pub users: OnceLock<CloseUsers>,
 }
+
+type CloseUsers = fn(Python<'_>, &Arc<Core>) -> Result<()>;
 
 /// Dropped in this order, so the owner outlives the region.
 struct Registered {
@@ -30,7 +34,12 @@ struct Registered {
 
 impl Core {
     pub fn new(engine: polyrail::Engine) -> Arc<Core> {
-        let core = Arc::new(Core { engine: Arc::new(engine), registered: <_>::default(), unawaited: <_>::default() });
+        let core = Arc::new(Core {
+            engine: Arc::new(engine),
+            registered: <_>::default(),
+            unawaited: <_>::default(),
+            users: OnceLock::new(),
+        });
         let mut open = lock(&OPEN);
         open.retain(|core| core.strong_count() > 0);
         open.push(Arc::downgrade(&core));
@@ -57,7 +66,7 @@ impl Core {
     }
 
     /// Starts a notification that nobody will wait for. Its failure is logged.
-    pub fn see_off(
+    pub fn send_unawaited(
         &self,
         py: Python<'_>,
         send: impl FnOnce() -> polyrail::Result<polyrail::Transfer> + Send,
@@ -75,6 +84,10 @@ impl Core {
         unawaited.append(&mut shared);
         *shared = unawaited;
         Ok(sent?)
+    }
+
+    pub fn close_users(self: &Arc<Self>, py: Python<'_>) -> Result<()> {
+        self.users.get().map_or(Ok(()), |close| close(py, self))
     }
 
     pub fn close(&self, py: Python<'_>) {

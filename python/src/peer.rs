@@ -6,9 +6,9 @@ use polyrail::{Atomic, ErrorKind};
 use pyo3::prelude::*;
 
 use crate::batch::{self, Batch};
-use crate::engine::record;
 use crate::error::{Error, Result};
 use crate::lifetime::Core;
+use crate::record::record;
 use crate::region::{Region, RemoteRegion};
 use crate::transfer::Transfer;
 use crate::wait;

@@ -7,13 +7,13 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
 
+use polyrail::internal::lock;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
-use crate::engine::record;
 use crate::error::Result;
 use crate::lifetime::Core;
-use crate::lock;
+use crate::record::record;
 
 /// What a wait can give.
 pub enum Outcome {

@@ -3,10 +3,12 @@
 //! The library is internal to Polyrail. Only the command line is stable.
 
 mod bench;
-mod desk;
 mod files;
+mod launcher;
 mod net;
 mod rails;
+mod rpc;
+mod sizes;
 mod stop;
 mod store;
 mod text;
@@ -16,19 +18,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
+pub use self::launcher::Launcher;
+
 const FAILED: u8 = 1;
 const MISUSED: u8 = 2;
 const PANICKED: u8 = 101;
 const OUTPUT_CLOSED: u8 = 128 + signal_hook::consts::SIGPIPE as u8;
-
-/// What the command needs to know about the program that hosts it.
-#[derive(Clone, Debug, Default)]
-pub struct Launcher {
-    /// The program and leading arguments that start this command again. Empty: the running executable.
-    pub restart: Vec<OsString>,
-    /// Name and summary of each subcommand that the host handles before calling [`run`], for `--help` to list.
-    pub extra_commands: Vec<(&'static str, &'static str)>,
-}
 
 const GUIDE: &str = "\
 A rail is one way out of a machine, such as a NIC. A lane joins a local rail to

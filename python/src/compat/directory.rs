@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use polyrail::internal::lock;
 use polyrail::{Effect, ErrorKind, Transfer};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
@@ -12,7 +13,6 @@ use super::targets::Targets;
 use super::{LocalMap, RemoteMap, equal_lengths, log_moved};
 use crate::error::{Error, Result};
 use crate::integers::append;
-use crate::lock;
 use crate::wait::{self, SIGNAL_CHECK};
 
 /// The peers used most recently. What is remembered of one is checked only when it turns out wrong.

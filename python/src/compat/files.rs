@@ -6,15 +6,16 @@ use std::collections::HashMap;
 use std::os::fd::RawFd;
 use std::sync::{Arc, Mutex};
 
+use polyrail::internal::lock;
 use polyrail::{ErrorKind, Region, RemoteRegion, Rights};
 use pyo3::prelude::*;
 
 use super::address_map::{AddressMap, Entry};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
+use crate::file;
 use crate::integers::integers;
 use crate::lifetime::Core;
-use crate::{file, lock};
 
 /// Its region begins at the start of the file, and closes when the last range in it is deregistered.
 struct OpenFile {

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 
+use polyrail::internal::lock;
 use polyrail::{Allocator, ErrorKind, Region, Rights};
 use pyo3::prelude::*;
 
@@ -13,7 +14,6 @@ use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::integers::{integer, integers};
 use crate::lifetime::Core;
-use crate::lock;
 use crate::memory::{keep_across_fork, register};
 
 /// Below this, a buffer gains too little from being shared memory to be worth a file descriptor.

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
+use polyrail::internal::lock;
 use polyrail::{Peer, RemoteRegion};
 use pyo3::prelude::*;
 
@@ -11,7 +12,7 @@ use crate::engine::Engine;
 use crate::error::Result;
 use crate::integers::integers;
 use crate::lifetime::Core;
-use crate::{lock, peer};
+use crate::peer;
 
 /// What is known of the regions of one incarnation of a peer.
 #[pyclass(frozen, module = "polyrail._native")]
@@ -90,7 +91,7 @@ impl RemoteMap {
 
     /// Sends a notification without waiting for it.
     fn notify(&self, py: Python<'_>, message: &[u8]) -> Result<()> {
-        self.core.see_off(py, || self.peer.notify(message))
+        self.core.send_unawaited(py, || self.peer.notify(message))
     }
 }
 

@@ -3,15 +3,16 @@
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use polyrail::internal::lock;
 use polyrail::{Batch, Effect, Peer, Prepared, Region, RemoteRegion, Stride, Transfer};
 use pyo3::prelude::*;
 
 use super::address_map::translate;
 use super::{FileMap, LocalMap, RemoteMap, equal_lengths, log_moved};
+use crate::batch;
 use crate::error::{Error, Result};
 use crate::integers::integers;
 use crate::lifetime::Core;
-use crate::{batch, lock};
 
 /// A caller that polls a copy again this soon has nothing else to do, and its spinning would take a core from the copy.
 const IDLE_POLLS: Duration = Duration::from_micros(20);

@@ -7,8 +7,8 @@ use pyo3::exceptions::{PyKeyboardInterrupt, PyRuntimeError};
 use pyo3::ffi;
 use pyo3::prelude::*;
 
-use crate::engine::record;
 use crate::error::{Error, Result};
+use crate::record::record;
 use crate::wait::SIGNAL_CHECK;
 
 type Outcome = polyrail_store::Result<Unmounted>;

@@ -14,7 +14,7 @@ mod value;
 pub use client::StoreClient;
 pub use mooncake::MooncakeCalls;
 pub use mount::Mount;
-pub use session::{close_stores, close_stores_on};
+pub use session::close_stores;
 pub use value::Value;
 
 use pyo3::prelude::*;

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
+use polyrail::internal::lock;
 use polyrail_store::{Get, Put, PutOptions, Source, Store, Target, Version};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
@@ -16,7 +17,6 @@ use super::session::Session;
 use super::value::Value;
 use crate::error::Result;
 use crate::integers::integer;
-use crate::lock;
 use crate::memory::Memory;
 
 /// What a `ReplicateConfig` asks for.

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use polyrail::internal::lock;
 use polyrail::{ErrorKind, Rights};
 use polyrail_store::Unmounted;
 use pyo3::prelude::*;
@@ -14,7 +15,7 @@ use super::registry::Owner;
 use super::session::Session;
 use crate::error::{Error, Result};
 use crate::memory::{Memory, register};
-use crate::{lock, wait};
+use crate::wait;
 
 /// Memory lent to the store. Dropping it moves its objects to other mounts, and takes the memory back.
 #[pyclass(frozen, weakref, module = "polyrail")]

@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::marker::PhantomData;
 use std::sync::{Arc, Mutex};
 
+use polyrail::internal::lock;
 use polyrail::{Engine, ErrorKind, Region, Rights};
 use polyrail_store::{Source, Target};
 use pyo3::prelude::*;
 
 use crate::compat::address_map::{Entry, LocalRegions};
 use crate::error::{Error, Result};
-use crate::lock;
 use crate::memory::{self, Memory};
 
 pub type Owner = Box<dyn Send + Sync>;

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use polyrail::internal::lock;
 use polyrail_store::{Master, Mount, Store, Unmounted};
 use pyo3::prelude::*;
 
@@ -10,7 +11,6 @@ use super::draining::{Drain, while_dropping};
 use super::registry::{Owner, Registry};
 use crate::error::Result;
 use crate::lifetime::Core;
-use crate::lock;
 
 static OPEN: Mutex<Vec<Weak<Session>>> = Mutex::new(Vec::new());
 
@@ -36,6 +36,9 @@ impl Session {
         embedded: Option<Master>,
         core: Option<Arc<Core>>,
     ) -> Arc<Session> {
+        if let Some(core) = &core {
+            core.users.get_or_init(|| close_stores_on);
+        }
         let session = Arc::new(Session {
             store: Arc::new(store),
             registry: Registry::default(),
@@ -117,7 +120,7 @@ fn close_open(py: Python<'_>, is_chosen: impl Fn(&Session) -> bool) -> Result<()
 }
 
 /// Runs before an engine closes, since the stores that share it could move no object afterwards.
-pub fn close_stores_on(py: Python<'_>, core: &Arc<Core>) -> Result<()> {
+fn close_stores_on(py: Python<'_>, core: &Arc<Core>) -> Result<()> {
     close_open(py, |session| session.core.as_ref().is_some_and(|shared| Arc::ptr_eq(shared, core)))
 }
 

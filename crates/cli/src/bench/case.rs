@@ -10,7 +10,7 @@ use super::layout::Layout;
 use super::listener::BorrowedPool;
 use super::pool::{Memory, Pool};
 use crate::rails::Shares;
-use crate::{desk, stop};
+use crate::{rpc, stop};
 
 /// Batches are built to cover the pool, but tiny ranges would need too many for that.
 const MOST_RANGES: u64 = 1 << 20;
@@ -57,7 +57,7 @@ pub struct Bench {
 
 impl Bench {
     pub fn prepare(engine: &Engine, peer: Peer, memory: Memory, len: u64) -> Result<Bench> {
-        let local = Pool::new(engine, memory, len, Rights::None, desk::random())?;
+        let local = Pool::new(engine, memory, len, Rights::None, rpc::random())?;
         let remote = BorrowedPool::new(engine, &peer, memory, len)?;
         Ok(Bench { peer, local, remote })
     }

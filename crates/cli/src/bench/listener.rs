@@ -10,7 +10,7 @@ use serde_json::json;
 use super::Options;
 use super::layout::Layout;
 use super::pool::{Memory, Pool};
-use crate::desk::{self, Caller, Desk, Service};
+use crate::rpc::{self, Caller, Server, Service};
 use crate::{net, stop, text};
 
 /// A caller that is killed never returns its pool, so one more than this evicts the least recently used.
@@ -29,7 +29,7 @@ fn pool_label(seed: u64) -> String {
 
 pub fn run(address: &str, options: &Options) -> Result<()> {
     let engine = net::listen(address, options.no_token)?;
-    let desk = Desk::open(&engine, Service::Bench)?;
+    let rpc = Server::open(&engine, Service::Bench)?;
     if options.until_input_ends {
         thread::spawn(|| {
             let _ = io::copy(&mut io::stdin(), &mut io::sink());
@@ -43,7 +43,7 @@ pub fn run(address: &str, options: &Options) -> Result<()> {
         format!("Listening until stopped. On the other machine, run:\n  polyrail bench {address}")
     })?;
     let mut lender = Lender { engine: &engine, pools: Vec::new() };
-    desk.attend(|caller, question| {
+    rpc.serve(|caller, question| {
         lender.answer(caller, question).unwrap_or_else(|error| {
             text::warn(&format!("cannot help a caller: {error:#}"));
             REFUSED
@@ -91,14 +91,14 @@ impl Lender<'_> {
 pub struct BorrowedPool {
     pub region: RemoteRegion,
     pub seed: u64,
-    desk: Caller,
+    rpc: Caller,
 }
 
 impl BorrowedPool {
     pub fn new(engine: &Engine, peer: &Peer, memory: Memory, len: u64) -> Result<Self> {
-        let desk = Caller::new(engine, peer, &peer.regions()?, Service::Bench)?;
-        let seed = desk::random();
-        let answer = desk.ask(&[LEND, memory as u64, len, seed])?;
+        let rpc = Caller::new(engine, peer, &peer.regions()?, Service::Bench)?;
+        let seed = rpc::random();
+        let answer = rpc.ask(&[LEND, memory as u64, len, seed])?;
         ensure!(
             answer == DONE,
             "the peer cannot spare {} of {}; its output says why",
@@ -106,12 +106,12 @@ impl BorrowedPool {
             memory.description()
         );
         let region = peer.regions()?.into_iter().find(|region| region.label() == pool_label(seed));
-        Ok(BorrowedPool { region: region.context("the peer has given our pool to a later caller")?, seed, desk })
+        Ok(BorrowedPool { region: region.context("the peer has given our pool to a later caller")?, seed, rpc })
     }
 
     /// Has the listener run [`Pool::check_and_reset`] on the first `count` ranges of a layout.
     pub fn check_and_reset(&self, source_seed: u64, layout: Layout, count: u64) -> Result<Option<u64>> {
-        match self.desk.ask(&[CHECK, source_seed, layout.size(), count])? {
+        match self.rpc.ask(&[CHECK, source_seed, layout.size(), count])? {
             DONE => Ok(None),
             REFUSED => bail!("the peer could not check its pool; its output says why"),
             wrong => Ok(Some(wrong)),
@@ -121,6 +121,6 @@ impl BorrowedPool {
 
 impl Drop for BorrowedPool {
     fn drop(&mut self) {
-        self.desk.tell(&[RETURN]);
+        self.rpc.tell(&[RETURN]);
     }
 }

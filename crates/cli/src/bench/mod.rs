@@ -6,11 +6,9 @@ mod listener;
 mod own_peer;
 mod pool;
 
-pub use pool::available_memory;
-
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use clap::value_parser;
 use polyrail::limits::{MAX_ACTIVE_TRANSFERS, MAX_BATCH_RANGES};
 use serde_json::{Value, json};
@@ -20,6 +18,7 @@ use self::layout::Layout;
 use self::own_peer::OwnPeer;
 use self::pool::Memory;
 use crate::rails::Shares;
+use crate::sizes::parse_size;
 use crate::{Launcher, net, text};
 
 const DEFAULT_SIZES: [u64; 6] = [8, 4 << 10, 32 << 10, 256 << 10, 1 << 20, 16 << 20];
@@ -102,12 +101,6 @@ struct Work {
     /// What the pools are made of
     #[arg(long, value_name = "KIND", default_value = "engine")]
     memory: Memory,
-}
-
-pub fn parse_size(text: &str) -> Result<u64> {
-    let size = polyrail::parse_size(text)?;
-    ensure!(size > 0, "it must be at least 1 byte");
-    Ok(size)
 }
 
 fn parse_seconds(text: &str) -> Result<Duration> {

@@ -8,7 +8,8 @@ use polyrail::{Allocator, Engine, Region, Rights};
 use rustix::fs::{Mode, OFlags};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use crate::desk::mix;
+use crate::rpc::mix;
+use crate::sizes::available_memory;
 use crate::{stop, text};
 
 const BLOCK_BYTES: u64 = 64 << 10;
@@ -156,11 +157,6 @@ fn unnamed_file() -> Result<File> {
     let folder = std::env::temp_dir();
     let opened = rustix::fs::open(&folder, OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC, Mode::RUSR | Mode::WUSR);
     opened.map(File::from).with_context(|| format!("cannot make an unnamed file in {folder:?}; set TMPDIR"))
-}
-
-pub fn available_memory() -> Option<u64> {
-    let report = std::fs::read_to_string("/proc/meminfo").ok()?;
-    polyrail::parse_size(report.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?.trim()).ok()
 }
 
 /// Private anonymous memory, as an application's own allocator would give.

@@ -10,7 +10,7 @@ use polyrail::{Engine, ErrorKind, Peer, Region, RemoteRegion, Rights, Transfer};
 use super::NONE_CHANGED;
 use super::manifest::Entry;
 use super::output::{Output, PartialFile};
-use crate::desk::Caller;
+use crate::rpc::Caller;
 use crate::{net, stop, text};
 
 const CHUNK_BYTES: usize = 4 << 20;
@@ -22,7 +22,7 @@ const SLOW_CHUNK: Duration = Duration::from_secs(1);
 
 pub struct Source {
     pub peer: Peer,
-    pub desk: Caller,
+    pub rpc: Caller,
     pub entries: Vec<Entry>,
     pub regions: HashMap<u64, RemoteRegion>,
 }
@@ -161,7 +161,7 @@ impl Pipeline<'_> {
         let mut unknown = files.as_slice();
         let mut any_changed = false;
         while !unknown.is_empty() {
-            let answer = self.source.desk.ask(unknown).context("cannot confirm that the files are unchanged")?;
+            let answer = self.source.rpc.ask(unknown).context("cannot confirm that the files are unchanged")?;
             if answer == NONE_CHANGED {
                 break;
             }

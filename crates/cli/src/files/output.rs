@@ -15,7 +15,7 @@ use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat, mkdirat, openat, renameat, 
 use rustix::io::Errno;
 
 use super::manifest::parent;
-use crate::{desk, text};
+use crate::{rpc, text};
 
 const FOLDER_FLAGS: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
 const FILE_FLAGS: OFlags = OFlags::WRONLY.union(OFlags::CLOEXEC);
@@ -83,7 +83,7 @@ fn last_name(path: &Path) -> Result<&OsStr> {
 }
 
 fn temporary_name() -> String {
-    format!(".polyrail-{:016x}.part", desk::random())
+    format!(".polyrail-{:016x}.part", rpc::random())
 }
 
 /// Dropping it leaves nothing behind.

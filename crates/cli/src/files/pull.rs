@@ -13,8 +13,8 @@ use super::MANIFEST_LABEL;
 use super::copy::{self, Source};
 use super::manifest::{self, Entry};
 use super::output::Output;
-use crate::desk::{Caller, Service};
 use crate::rails::Shares;
+use crate::rpc::{Caller, Service};
 use crate::{net, text};
 
 /// Copy files and folders from `polyrail serve`, over all rails
@@ -91,12 +91,12 @@ pub fn run(options: &Options) -> Result<()> {
 /// Learns what the peer offers.
 fn survey(engine: &Engine, peer: Peer) -> Result<Source> {
     let regions = peer.regions()?;
-    let desk = Caller::new(engine, &peer, &regions, Service::Files)?;
+    let rpc = Caller::new(engine, &peer, &regions, Service::Files)?;
     let manifest =
         regions.iter().find(|region| region.label() == MANIFEST_LABEL).context("the peer has no manifest")?;
     let entries = manifest::decode(&fetch_manifest(engine, &peer, manifest)?).context("the peer's manifest is bad")?;
     let regions: HashMap<_, _> = regions.into_iter().map(|region| (region.id(), region)).collect();
-    Ok(Source { peer, desk, entries, regions })
+    Ok(Source { peer, rpc, entries, regions })
 }
 
 fn fetch_manifest(engine: &Engine, peer: &Peer, remote: &RemoteRegion) -> Result<Vec<u8>> {

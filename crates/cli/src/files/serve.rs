@@ -16,7 +16,7 @@ use super::links::open_real;
 use super::manifest::{self, Entry, Extent, PERMISSION_BITS};
 use super::walk::{self, Found};
 use super::{MANIFEST_LABEL, NONE_CHANGED};
-use crate::desk::{Desk, Service};
+use crate::rpc::{Server, Service};
 use crate::{net, stop, text};
 
 /// A process may have only so many files open, so files up to this size are copied into shared regions instead.
@@ -73,7 +73,7 @@ pub fn run(options: &Options) -> Result<()> {
     let entries = found.iter().map(|found| shelf.entry(found)).collect::<Result<Vec<_>>>()?;
     let manifest = engine.register(manifest::encode(&entries)?, Rights::Read)?;
     manifest.set_label(MANIFEST_LABEL)?;
-    let desk = Desk::open(&engine, Service::Files)?;
+    let rpc = Server::open(&engine, Service::Files)?;
 
     let address = engine.address().to_string();
     let files = entries.iter().filter(|entry| entry.contents.is_some()).count();
@@ -85,7 +85,7 @@ pub fn run(options: &Options) -> Result<()> {
         format!("Serving {files}, {size}, until stopped. On the other machine, run:\n  polyrail pull {address}")
     })?;
 
-    desk.attend(|_, indices| {
+    rpc.serve(|_, indices| {
         let has_changed = |&index: &u64| found.get(index as usize).is_none_or(has_changed);
         indices.iter().copied().find(has_changed).unwrap_or(NONE_CHANGED)
     })

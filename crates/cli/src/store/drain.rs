@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use polyrail_store::Unmounted;
 use serde_json::json;
 
-use super::Cluster;
+use super::cluster::Cluster;
 use crate::text;
 
 /// Move a holder's objects to the others

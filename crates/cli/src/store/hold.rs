@@ -15,10 +15,10 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::exit;
 
+use super::cluster::{Cluster, connect, parse_seconds};
 use super::drain::report;
 use super::watched::Watched;
-use super::{Cluster, connect, parse_seconds};
-use crate::bench::{available_memory, parse_size};
+use crate::sizes::{available_memory, parse_size};
 use crate::{net, text};
 
 /// Lend this machine's memory to a store

@@ -7,8 +7,8 @@ use anyhow::{Result, ensure};
 use polyrail_store::{Master, MasterOptions, State};
 use serde_json::json;
 
+use super::cluster::{LOOPBACK, parse_seconds};
 use super::watched::Watched;
-use super::{LOOPBACK, parse_seconds};
 use crate::{net, stop, text};
 
 /// Run the directory of a store

@@ -10,7 +10,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use polyrail_store::{ErrorKind, Pin, Put, Source, Stored, limits};
 use serde_json::json;
 
-use super::Cluster;
+use super::cluster::Cluster;
 use crate::{stop, text};
 
 /// How long a put waits for a holder that was started just before it.

@@ -4,7 +4,7 @@ use anyhow::Result;
 use polyrail_store::{HolderStatus, Status};
 use serde_json::json;
 
-use super::Cluster;
+use super::cluster::Cluster;
 use crate::text::{self, size};
 
 /// Show how full the pool is, and who lends it

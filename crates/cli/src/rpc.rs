@@ -1,7 +1,7 @@
 //! Questions to a listener from a caller that accepts no connection.
 //!
-//! A question is a notification: a random ticket, then 64-bit words. The listener posts each answer, one word, on a
-//! board of recent answers, which the caller reads until its ticket shows. The board's label names the service and
+//! A question is a notification: a random ticket, then 64-bit words. The listener puts each answer, one word, in a
+//! table of recent answers, which the caller reads until its ticket shows. The table's label names the service and
 //! the version of its questions.
 
 use std::hash::{BuildHasher, RandomState};
@@ -16,8 +16,8 @@ use crate::{net, stop};
 const SLOTS: usize = 128;
 /// A ticket, an answer, and a seal over both that exposes a slot read while it was being written.
 const SLOT_BYTES: usize = 24;
-const BOARD_BYTES: usize = SLOTS * SLOT_BYTES;
-/// On a busy listener an answer can leave the board unread, so a question is repeated this often.
+const TABLE_BYTES: usize = SLOTS * SLOT_BYTES;
+/// On a busy listener an answer can leave the table unread, so a question is repeated this often.
 const REPEAT_AFTER: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(10);
 
@@ -42,15 +42,15 @@ impl Service {
         }
     }
 
-    /// Picks this service's board from a peer's regions, or says what the peer runs instead.
-    fn find_board(self, regions: &[RemoteRegion]) -> Result<&RemoteRegion> {
-        let Some(board) = regions.iter().find(|region| region.label().starts_with("polyrail ")) else {
+    /// Picks this service's table from a peer's regions, or says what the peer runs instead.
+    fn find_table(self, regions: &[RemoteRegion]) -> Result<&RemoteRegion> {
+        let Some(table) = regions.iter().find(|region| region.label().starts_with("polyrail ")) else {
             bail!("the peer is not running {}, or is still starting", self.command());
         };
-        match [Service::Bench, Service::Files].into_iter().find(|service| service.label() == board.label()) {
-            Some(service) if service == self => Ok(board),
+        match [Service::Bench, Service::Files].into_iter().find(|service| service.label() == table.label()) {
+            Some(service) if service == self => Ok(table),
             Some(other) => bail!("the peer is running {}, not {}", other.command(), self.command()),
-            None => bail!("the peer speaks \"{}\" and this command speaks \"{}\"", board.label(), self.label()),
+            None => bail!("the peer speaks \"{}\" and this command speaks \"{}\"", table.label(), self.label()),
         }
     }
 }
@@ -78,20 +78,20 @@ fn to_words(bytes: &[u8]) -> Vec<u64> {
 }
 
 /// The listener's side.
-pub struct Desk<'a> {
+pub struct Server<'a> {
     engine: &'a Engine,
-    board: Region,
+    table: Region,
 }
 
-impl<'a> Desk<'a> {
+impl<'a> Server<'a> {
     pub fn open(engine: &'a Engine, service: Service) -> Result<Self> {
-        let board = engine.register(vec![0; BOARD_BYTES], Rights::Read)?;
-        board.set_label(service.label())?;
-        Ok(Desk { engine, board })
+        let table = engine.register(vec![0; TABLE_BYTES], Rights::Read)?;
+        table.set_label(service.label())?;
+        Ok(Server { engine, table })
     }
 
     /// Answers questions until a stop is requested. `answer` gets the caller's incarnation and the question.
-    pub fn attend(self, mut answer: impl FnMut(u64, &[u64]) -> u64) -> Result<()> {
+    pub fn serve(self, mut answer: impl FnMut(u64, &[u64]) -> u64) -> Result<()> {
         let mut posted = [None; SLOTS];
         let mut slot = 0;
         while stop::status().is_none() {
@@ -100,7 +100,7 @@ impl<'a> Desk<'a> {
             let Some((&ticket, question)) = words.split_first() else { continue };
             if !posted.contains(&Some(ticket)) {
                 let answer = answer(notification.incarnation, question);
-                self.board.write_from(slot * SLOT_BYTES, &to_bytes(&[ticket, answer, seal(ticket, answer)]))?;
+                self.table.write_from(slot * SLOT_BYTES, &to_bytes(&[ticket, answer, seal(ticket, answer)]))?;
                 posted[slot] = Some(ticket);
                 slot = (slot + 1) % SLOTS;
             }
@@ -112,7 +112,7 @@ impl<'a> Desk<'a> {
 /// The caller's side.
 pub struct Caller {
     peer: Peer,
-    board: RemoteRegion,
+    table: RemoteRegion,
     copy: Region,
     timeout: Duration,
 }
@@ -120,9 +120,9 @@ pub struct Caller {
 impl Caller {
     /// `regions` are the peer's.
     pub fn new(engine: &Engine, peer: &Peer, regions: &[RemoteRegion], service: Service) -> Result<Self> {
-        let board = service.find_board(regions)?.clone();
-        let copy = engine.register(vec![0; BOARD_BYTES], Rights::None)?;
-        Ok(Caller { peer: peer.clone(), board, copy, timeout: net::settings()?.timeout })
+        let table = service.find_table(regions)?.clone();
+        let copy = engine.register(vec![0; TABLE_BYTES], Rights::None)?;
+        Ok(Caller { peer: peer.clone(), table, copy, timeout: net::settings()?.timeout })
     }
 
     /// The listener may hear the question more than once.
@@ -136,7 +136,7 @@ impl Caller {
             let delivered = Instant::now();
             let first_delivery = *first_delivery.get_or_insert(delivered);
             while delivered.elapsed() < REPEAT_AFTER {
-                // Taken before the board is read, since the time that a slow link needs for that is not the peer's.
+                // Taken before the table is read, since the time that a slow link needs for that is not the peer's.
                 let waited = first_delivery.elapsed();
                 if let Some(answer) = self.look_up(ticket)? {
                     return Ok(answer);
@@ -155,10 +155,10 @@ impl Caller {
     }
 
     fn look_up(&self, ticket: u64) -> Result<Option<u64>> {
-        net::read_region(&self.peer, &self.board, &self.copy)?;
-        let mut board = [0; BOARD_BYTES];
-        self.copy.read_into(0, &mut board)?;
-        let words = to_words(&board);
+        net::read_region(&self.peer, &self.table, &self.copy)?;
+        let mut table = [0; TABLE_BYTES];
+        self.copy.read_into(0, &mut table)?;
+        let words = to_words(&table);
         let ours = words
             .as_chunks()
             .0
