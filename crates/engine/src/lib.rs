@@ -28,62 +28,47 @@
 )))]
 compile_error!("Polyrail runs on 64-bit Linux, on x86-64 and aarch64");
 
-mod address;
-mod alias;
-mod atomic;
-mod batch;
-mod card;
-mod copier;
-mod descriptors;
-mod embedding;
-mod engine;
-mod error;
-mod fork;
-mod gpu;
-mod inbox;
-mod introduction;
-mod lane;
+// Each folder imports only those that follow it here.
+mod api;
+
+mod runtime;
+
 mod link;
-mod locality;
-mod locals;
-mod logging;
-mod machine;
-mod media;
-mod memory;
-mod monitor;
-mod peer;
-mod prepared;
-mod progress;
+
+mod lane;
+
 mod rail;
-mod region;
-mod report;
-mod settings;
-mod shared;
-mod spin;
-mod sync;
-mod token;
-mod transfer;
+
+mod copy;
+
+mod memory;
+
+mod metrics;
+
+mod base;
 
 // These and the limits are all that may show of the protocol crate.
 pub use polyrail_proto::initiator::Effect;
 pub use polyrail_proto::wire::{Rights, Transport};
 
-pub use crate::address::{resolve, with_port};
-pub use crate::atomic::{Atomic, Word};
-pub use crate::batch::{Batch, Stride};
-pub use crate::card::Card;
-pub use crate::embedding::SharedMemory;
-pub use crate::engine::{Engine, EngineBuilder};
-pub use crate::error::{Error, ErrorKind, Result};
-pub use crate::inbox::Notification;
-pub use crate::logging::init_logging;
-pub use crate::memory::Allocator;
-pub use crate::peer::Peer;
-pub use crate::prepared::{AnyRegion, Prepared};
-pub use crate::region::{Region, RemoteRegion};
-pub use crate::report::{GpuPath, LaneReport, RailReport};
-pub use crate::settings::{Settings, parse_size};
-pub use crate::transfer::Transfer;
+pub use crate::api::atomic::{Atomic, Word};
+pub use crate::api::batch::{Batch, Stride};
+pub use crate::api::builder::EngineBuilder;
+pub use crate::api::card::Card;
+pub use crate::api::engine::Engine;
+pub use crate::api::peer::Peer;
+pub use crate::api::prepared::{AnyRegion, Prepared};
+pub use crate::api::region::Region;
+pub use crate::api::remote_region::RemoteRegion;
+pub use crate::api::transfer::Transfer;
+pub use crate::base::address::{resolve, with_port};
+pub use crate::base::allocator::Allocator;
+pub use crate::base::error::{Error, ErrorKind, Result};
+pub use crate::base::logging::init_logging;
+pub use crate::base::report::{GpuPath, LaneReport, RailReport};
+pub use crate::base::settings::{Settings, parse_size};
+pub use crate::lane::inbox::Notification;
+pub use crate::memory::allocator::SharedMemory;
 
 /// What an engine refuses to go beyond. A later release may raise them.
 pub mod limits {
@@ -96,17 +81,19 @@ pub mod limits {
 /// What the other crates share with the engine. None of it is stable.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::descriptors::raise_descriptor_limit;
-    pub use crate::fork::Origin;
-    pub use crate::machine::{is_from_this_machine, machine_id};
-    pub use crate::monitor::{Endpoint, Page, Publication, Source, is_plain, plain};
-    pub use crate::settings::clean_token;
-    pub use crate::spin::Spin;
-    pub use crate::sync::{lock, without_signals};
+    pub use crate::base::descriptors::raise_descriptor_limit;
+    pub use crate::base::fork::Origin;
+    pub use crate::base::machine::{is_from_this_machine, machine_id};
+    pub use crate::base::settings::clean_token;
+    pub use crate::base::spin::Spin;
+    pub use crate::base::sync::{lock, without_signals};
+    pub use crate::base::text::{is_plain, plain};
+    pub use crate::metrics::endpoint::{Endpoint, Publication, Source};
+    pub use crate::metrics::page::Page;
 
     /// The rules of the token's handshake, without its framing.
     pub mod token {
-        pub use crate::token::{Nonce, Proofs, Protocol, Role, admit_without_token, nonce};
+        pub use crate::base::token::{Nonce, Proofs, Protocol, Role, admit_without_token, nonce};
     }
 }
 

@@ -26,7 +26,7 @@ pub enum Kind {
     Totals = 0,
     /// The stream's next bytes.
     Bytes = 1,
-    /// A region's id and its key, for the loans that follow.
+    /// A region's id and its key, for the exports that follow.
     Key = 2,
     /// The id of a region whose key has been closed.
     Forget = 3,
@@ -46,9 +46,9 @@ struct Header {
 #[derive(Clone, Copy, Debug, Default)]
 struct Totals {
     consumed: u64,
-    /// Loans that have been pulled, or never will be.
+    /// Exports that have been pulled, or never will be.
     returned: u64,
-    /// Loans that had better been sent as bytes.
+    /// Exports that had better been sent as bytes.
     refused: u32,
 }
 
@@ -111,7 +111,8 @@ impl Flow {
             kind: (kind as u32).into(),
         };
         self.sent += u64::from(kind != Kind::Totals);
-        (self.told, self.spoken) = (self.ours, true);
+        self.told = self.ours;
+        self.spoken = true;
         zerocopy::transmute!(header)
     }
 
@@ -153,7 +154,8 @@ impl Flow {
             Some((_, left)) if bytes < left.len() => self.taken += bytes,
             Some(_) => {
                 self.inbox.pop_front();
-                (self.taken, self.ours.consumed) = (0, self.ours.consumed + 1);
+                self.taken = 0;
+                self.ours.consumed += 1;
             }
             None => {}
         }
@@ -164,19 +166,19 @@ impl Flow {
         matches!(self.inbox.front(), Some(None)).then_some(self.ours.consumed)
     }
 
-    /// We are done with the far end's oldest loan. If it was `refused`, bytes are to be sent instead for a while.
-    pub fn return_loan(&mut self, refused: bool) {
+    /// We are done with the far end's oldest export. If it was `refused`, bytes are to be sent instead for a while.
+    pub fn return_export(&mut self, refused: bool) {
         self.ours.returned += 1;
         self.ours.refused = self.ours.refused.saturating_add(refused.into());
     }
 
-    /// How many of our loans the far end is done with.
-    pub fn loans_returned(&self) -> u64 {
+    /// How many of our exports the far end is done with.
+    pub fn exports_returned(&self) -> u64 {
         self.theirs.returned
     }
 
-    /// How many of our loans the far end has refused.
-    pub fn loans_refused(&self) -> u32 {
+    /// How many of our exports the far end has refused.
+    pub fn exports_refused(&self) -> u32 {
         self.theirs.refused
     }
 }

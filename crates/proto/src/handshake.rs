@@ -179,7 +179,7 @@ pub struct Listener {
 
 /// A dialler that has passed the handshake.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Guest {
+pub struct Admitted {
     /// Its engine's name.
     pub name: String,
     /// Its incarnation.
@@ -196,8 +196,8 @@ impl Listener {
         (Self { greeting }, bytes)
     }
 
-    /// Checks a hello, and returns the guest and its welcome. On failure, send [`Listener::refusal`].
-    pub fn welcome(&self, me: Identity, card: &[u8], hello: &[u8]) -> Result<(Guest, Vec<u8>), Failure> {
+    /// Checks a hello, and returns who is admitted and its welcome. On failure, send [`Listener::refusal`].
+    pub fn welcome(&self, me: Identity, card: &[u8], hello: &[u8]) -> Result<(Admitted, Vec<u8>), Failure> {
         let hello: Hello = ENVELOPE.open(hello)?;
         within("engine name", hello.name.len(), MAX_NAME_BYTES)?;
         let proofs = proofs(me, &self.greeting, &hello);
@@ -205,7 +205,7 @@ impl Listener {
         let proof = proofs.of_listener();
         let welcome = ENVELOPE.seal(&Welcome { card: card.into(), proof, ..Welcome::default() });
         let lane = (hello.lane != 0).then_some(hello.lane);
-        Ok((Guest { name: hello.name, incarnation: hello.incarnation, lane }, welcome))
+        Ok((Admitted { name: hello.name, incarnation: hello.incarnation, lane }, welcome))
     }
 
     /// The message that tells a dialler why it is turned away.

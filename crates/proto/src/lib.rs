@@ -7,6 +7,7 @@
 
 pub mod flow;
 pub mod handshake;
+mod ids;
 pub mod initiator;
 pub mod limits;
 pub mod pairing;
@@ -16,11 +17,4 @@ pub mod target;
 pub mod token;
 pub mod wire;
 
-/// Time since an origin of the caller's choice.
-pub type Time = std::time::Duration;
-
-/// Names a lane among all that one engine ever dials. Never zero, and never reused.
-pub type LaneId = u64;
-
-/// Names a region among all that one incarnation ever registers. Never reused.
-pub type RegionId = u64;
+pub use ids::{LaneId, RegionId, Time};

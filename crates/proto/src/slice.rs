@@ -129,7 +129,8 @@ impl Slice {
             front.bytes += taken;
             self.skip += taken;
             if taken == rest_of_range {
-                (self.first, self.skip) = (self.first + 1, 0);
+                self.first += 1;
+                self.skip = 0;
             }
         }
         self.bytes -= front.bytes;

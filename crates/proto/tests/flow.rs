@@ -63,15 +63,15 @@ fn the_dialler_speaks_first_and_is_answered_once() {
 }
 
 #[test]
-fn late_totals_do_not_take_back_returned_loans() {
-    let (mut borrower, mut lender) = (Flow::default(), Flow::default());
+fn late_totals_do_not_take_back_returned_exports() {
+    let (mut borrower, mut exporter) = (Flow::default(), Flow::default());
     let messages = [false, true].map(|refused| {
-        borrower.return_loan(refused);
+        borrower.return_export(refused);
         assert!(borrower.owes_totals());
         message(&mut borrower, Kind::Totals, &[])
     });
-    messages.into_iter().rev().for_each(|message| lender.arrive(message).unwrap());
-    assert_eq!((lender.loans_returned(), lender.loans_refused()), (2, 1));
+    messages.into_iter().rev().for_each(|message| exporter.arrive(message).unwrap());
+    assert_eq!((exporter.exports_returned(), exporter.exports_refused()), (2, 1));
 }
 
 #[test]

@@ -44,7 +44,7 @@ pub fn hundred_peers(lab: &mut Lab) {
     lab.bare_host().enter();
     for (name, rail) in [("tcp", Rail::TCP), ("host", Rail::HOST)] {
         let hub = Remote::local(&rail.setup());
-        let (lent, own) = (hub.buffer(Memory::Memfd, LEN, 1), hub.buffer(Memory::Caller, LEN, 1));
+        let (exported, own) = (hub.buffer(Memory::Memfd, LEN, 1), hub.buffer(Memory::Caller, LEN, 1));
         let peers: Vec<_> = (0..100).map(|_| Remote::local(&rail.setup())).collect();
         for (round, peer) in (0..).zip(&peers) {
             let buffer = peer.buffer(if round % 2 == 0 { Memory::Memfd } else { Memory::Caller }, LEN, 2);
@@ -55,7 +55,7 @@ pub fn hundred_peers(lab: &mut Lab) {
                 });
             };
             visit(&hub, &own, &peer.card, &buffer);
-            visit(peer, &buffer, &hub.card, &lent);
+            visit(peer, &buffer, &hub.card, &exported);
         }
         // For some seconds after traffic an engine still watches its lanes.
         let [at_first, _, settled] = [(); 3].map(|()| load(|| hub.usage()));

@@ -1,174 +1,315 @@
 //! The initiator's end of a lane: it sends the requests that the protocol deals to it, and collects their replies.
 
 use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
 
 use polyrail_proto::LaneId;
-use polyrail_proto::initiator::{Op, Request};
+use polyrail_proto::pairing::Failure;
 use polyrail_proto::slice::Slice;
-use polyrail_proto::wire::{Card, Header, Loan, Reply, ReplyFrame, RequestFrame, Status, WireError};
+use polyrail_proto::wire::{Card, Header, Op, RemoteSpan, Reply, ReplyFrame, Request, RequestFrame, Status, WireError};
 
-use super::pulls::Pulls;
-use super::stream::{Stream, pull};
-use super::{BUDGET, Broken, Payload};
-use crate::link::Link;
-use crate::rail::{Carriage, Channel};
-use crate::shared::Shared;
+use super::broken::Broken;
+use super::buffered::{Buffered, TURN_BUDGET};
+use super::context::Context;
+use super::events::{Answer, LaneEvents};
+use super::incoming::{Incoming, Landed};
+use super::outgoing::Outgoing;
+use super::sender::Sender;
+use crate::base::driver::DriverState;
+use crate::copy::staging::Staging;
+use crate::memory::table::Table;
+use crate::rail::seam::Stream;
 
-#[derive(Default)]
+/// What every call needs: the engine, and the link that knows this lane by `lane`.
+#[derive(Clone, Copy)]
+pub(super) struct Owner<'a> {
+    pub context: &'a Context,
+    pub link: &'a dyn LaneEvents,
+    pub lane: LaneId,
+}
+
+/// A read that has been sent.
+struct SentRead {
+    id: u64,
+    slice: Slice,
+    chained: bool,
+}
+
+/// How far the oldest read's bytes have come.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum ReadData {
+    Awaited,
+    Streaming,
+    Received,
+    /// The peer has exported them. Its reply starts the pull.
+    Exported,
+}
+
 pub(super) struct Outbound {
+    /// Taken from the link, and not yet started on.
     requests: VecDeque<Request>,
     taken: Vec<Request>,
+    writes: Outgoing<Request>,
     /// The write whose payload is going out.
-    sending: Option<(u64, Carriage)>,
-    source: Payload,
-    /// Reads that have been sent, oldest first.
-    reads: VecDeque<(u64, Slice)>,
-    /// The oldest read's payload is coming in.
-    receiving: bool,
-    destination: Payload,
-    /// How storing the oldest read's bytes went, once they have all come.
-    stored: Option<Reply>,
-    /// What the peer has lent for the oldest read, where pulls run in the background. Its reply starts the pull.
-    loans: Vec<Loan>,
-    pulls: Pulls,
+    sending: Option<u64>,
+    /// The last request was withdrawn, so any that is chained to it must be too.
+    withdrew_last: bool,
+
+    /// Oldest first.
+    sent_reads: VecDeque<SentRead>,
+    data: ReadData,
+    exports: Vec<RemoteSpan>,
+    reads: Incoming,
+    /// The next frame has come, and waits for posted work.
+    held_back: bool,
     /// The last read whose bytes have begun to come.
-    pub last_stored: Option<u64>,
-    replies: Vec<(u64, Reply, Vec<u8>)>,
+    last_stored: Option<u64>,
+    /// The last read that did not succeed here. The target does not know, so it has served what was chained to it.
+    last_failed: Option<u64>,
+    replies: Vec<Answer>,
 }
 
 impl Outbound {
-    pub fn take_requests(&mut self, link: &Link, lane: LaneId) {
-        link.take_requests(lane, &mut self.taken);
+    pub fn new(context: &Context, driver: &Arc<DriverState>) -> Self {
+        Self {
+            requests: VecDeque::new(),
+            taken: Vec::new(),
+            writes: Outgoing::new(Staging::new(&context.devices, driver)),
+            sending: None,
+            withdrew_last: false,
+            sent_reads: VecDeque::new(),
+            data: ReadData::Awaited,
+            exports: Vec::new(),
+            reads: Incoming::new(Staging::new(&context.devices, driver)),
+            held_back: false,
+            last_stored: None,
+            last_failed: None,
+            replies: Vec::new(),
+        }
+    }
+
+    pub fn take_requests(&mut self, owner: Owner) {
+        owner.link.take_requests(owner.lane, &mut self.taken);
         self.requests.extend(self.taken.drain(..));
     }
 
-    /// Sends until the channel is full. Returns whether it stopped early, with more to send.
-    pub fn send(&mut self, shared: &Shared, link: &Link, lane: LaneId, stream: &mut Stream) -> Result<bool, Broken> {
-        let Stream { channel, tx, .. } = stream;
-        let (channel, stop_at) = (&mut **channel, tx.moved + BUDGET);
+    /// Sends until the stream is full, or nothing is ready. Returns whether it stopped early, with more to send.
+    pub fn send(&mut self, owner: Owner, wire: &mut Buffered) -> Result<bool, Broken> {
+        let stop_at = wire.tx.moved + TURN_BUDGET;
         loop {
-            if let Some((id, carriage)) = self.sending {
-                tx.send(channel, &mut self.source, carriage)?;
-                if let Some(failure) = self.source.failure {
+            if let Some(id) = self.sending {
+                let Outgoing { payload, mode, .. } = &mut self.writes;
+                wire.tx.send(&mut *wire.stream, payload, *mode)?;
+                if let Some(failure) = payload.failure {
                     // Padding would write bytes that the source never held.
-                    link.faulted(shared, lane, id, failure.status);
+                    owner.link.faulted(owner.context, owner.lane, id, failure.status);
                     return Err(std::io::Error::other("a write's source could not be read").into());
-                } else if self.source.left() > 0 {
+                } else if payload.left() > 0 {
                     return Ok(false);
                 }
-                self.source.clear();
+                payload.clear();
                 self.sending = None;
             }
-            let proceed = tx.moved < stop_at && tx.has_room(channel)?;
-            let Some(request) = self.requests.pop_front_if(|_| proceed) else {
-                return Ok(tx.flush(channel)? && !self.requests.is_empty());
+            if self.requests.is_empty() && self.writes.oldest().is_none() {
+                wire.flush()?;
+                return Ok(false);
+            }
+            if wire.tx.moved >= stop_at || !wire.has_room()? {
+                return Ok(wire.flush()?);
+            }
+            let Some(request) = self.next_to_send(&owner.context.table, &mut *wire.stream)? else {
+                wire.flush()?;
+                return Ok(false);
             };
-            tx.loans.clear();
+            self.encode(owner, request, &mut wire.tx);
+        }
+    }
+
+    /// Starts on as many requests as may be under way, and returns the next that can be sent.
+    fn next_to_send(&mut self, table: &Table, stream: &mut dyn Stream) -> io::Result<Option<Request>> {
+        while !self.writes.is_full()
+            && let Some(request) = self.requests.front()
+        {
             if let Op::Write(slice) = &request.op {
-                self.source.of_slice(&shared.table, slice);
-                self.sending = Some((request.id, tx.carriage(channel, &mut self.source)));
+                self.writes.payload.of_slice(table, slice);
+                if !self.writes.prepare(stream) {
+                    break;
+                }
             }
-            RequestFrame::encode(&request, &tx.loans, &mut tx.bytes);
-            if let Op::Read(slice) = request.op {
-                self.reads.push_back((request.id, slice));
+            let request = self.requests.pop_front().expect("it was found above");
+            if let Some(request) = self.writes.start(stream, request)? {
+                return Ok(Some(request));
             }
+        }
+        self.writes.poll()
+    }
+
+    /// Appends a request's frame, or withdraws the request if its source has failed.
+    fn encode(&mut self, owner: Owner, request: Request, tx: &mut Sender) {
+        let mut refusal = self.writes.payload.failure.map(|failure| failure.status);
+        if request.chained && self.withdrew_last {
+            refusal = Some(Status::Skipped);
+        }
+        self.withdrew_last = refusal.is_some();
+        if let Some(status) = refusal {
+            self.writes.payload.clear();
+            // It counts as progress, so that whoever drives the lane has the link act on it.
+            tx.moved += 1;
+            return owner.link.withdrawn(owner.context, owner.lane, request.id, status);
+        }
+        RequestFrame::encode(&request, &self.writes.exports, &mut tx.bytes);
+        match request.op {
+            Op::Write(_) => self.sending = Some(request.id),
+            Op::Read(slice) => self.sent_reads.push_back(SentRead { id: request.id, slice, chained: request.chained }),
+            _ => {}
         }
     }
 
     /// Takes in what has come, and reports it. Returns whether it stopped early, with more buffered.
-    pub fn receive(&mut self, shared: &Shared, link: &Link, lane: LaneId, stream: &mut Stream) -> Result<bool, Broken> {
-        let before = stream.rx.moved;
-        let more = self.read_frames(shared, link, stream);
-        if stream.rx.moved != before || !self.replies.is_empty() {
-            link.replied(shared, lane, self.replies.drain(..))?;
+    pub fn receive(&mut self, owner: Owner, wire: &mut Buffered) -> Result<bool, Broken> {
+        let before = wire.rx.moved;
+        let more = self.read_frames(owner, wire);
+        if wire.rx.moved == before && !self.replies.is_empty() {
+            // These were buffered while the lane was held back. They are progress too, or nobody would act on them.
+            wire.rx.moved += 1;
+        }
+        if wire.rx.moved != before {
+            owner.link.replied(owner.context, owner.lane, &mut self.replies)?;
         }
         more
     }
 
-    fn read_frames(&mut self, shared: &Shared, link: &Link, stream: &mut Stream) -> Result<bool, Broken> {
-        while let Some((id, reply)) = self.pulls.finish(stream)? {
-            self.replies.push((id, reply, Vec::new()));
-        }
-        let stop_at = stream.rx.moved + BUDGET;
+    fn read_frames(&mut self, owner: Owner, wire: &mut Buffered) -> Result<bool, Broken> {
+        let stop_at = wire.rx.moved + TURN_BUDGET;
+        self.held_back = false;
         loop {
-            if self.receiving {
-                if !stream.rx.receive(&mut *stream.channel, &mut self.destination)? {
+            while let Some(Landed { request, reply, left_running }) = self.reads.poll(wire)? {
+                if let Some(ticket) = left_running {
+                    owner.link.left_running(owner.lane, request, ticket);
+                }
+                self.end_read(request, reply);
+            }
+            let Buffered { stream, rx, .. } = wire;
+            let stream = &mut **stream;
+            if self.data == ReadData::Streaming {
+                if !rx.receive(stream, &mut self.reads.payload)? {
                     return Ok(false);
                 }
-                (self.receiving, self.stored) = (false, Some(self.destination.finish()));
+                self.data = ReadData::Received;
             }
-            let Some((header, body)) = stream.rx.frame()? else {
-                // A caller may be waiting for a reply in hand, so that comes before another look at the channel.
-                if !self.replies.is_empty() || !stream.fill()? {
+            let Some((header, body)) = rx.frame()? else {
+                // A caller may be waiting for a reply in hand, so that comes before another look at the stream.
+                if !self.replies.is_empty() || !rx.fill(stream)? {
                     return Ok(false);
                 }
                 continue;
             };
-            let mut pulled = 0;
             match ReplyFrame::decode(&header, body)? {
-                ReplyFrame::Done(reply, body) => self.done(&mut *stream.channel, header.id.get(), reply, body)?,
-                _ if stream.rx.moved >= stop_at => return Ok(true),
-                ReplyFrame::Data([]) => {
-                    self.begin_data(shared, &header, Some(header.payload.get().into()))?;
-                    self.receiving = true;
+                ReplyFrame::Done(reply, body) => self.done(stream, header.id.get(), reply, body)?,
+                _ if rx.moved >= stop_at => return Ok(true),
+                ReplyFrame::Data(exports) => {
+                    self.held_back = !self.begin_data(&owner.context.table, stream, &header, exports)?;
+                    if self.held_back {
+                        return Ok(false);
+                    }
                 }
-                ReplyFrame::Data(loans) if stream.channel.puller().is_some() => {
-                    self.begin_data(shared, &header, None)?;
-                    self.loans.extend_from_slice(loans);
-                    self.stored = Some(Reply { unconfirmed: true, ..Reply::ok(0) });
-                }
-                ReplyFrame::Data(loans) => {
-                    pulled = self.begin_data(shared, &header, None)?;
-                    let stored = pull(&mut *stream.channel, loans, &mut self.destination, &shared.crew)?;
-                    self.stored = Some(Reply { unconfirmed: true, ..stored });
-                }
-                ReplyFrame::Card(card) => link.learn(shared, Card::decode(card)?.into(), None),
+                ReplyFrame::Card(card) => owner.link.card_received(owner.context, Card::decode(card)?),
             }
-            stream.rx.moved += pulled;
-            stream.rx.consume(header.buffered());
+            rx.consume(header.buffered());
         }
     }
 
-    /// Checks that data is the oldest read's, and returns its size.
-    fn begin_data(&mut self, shared: &Shared, header: &Header, bytes: Option<u64>) -> Result<u64, WireError> {
-        match self.reads.front() {
-            Some((id, slice))
-                if header.id == *id && self.stored.is_none() && bytes.is_none_or(|it| it == slice.bytes()) =>
-            {
-                self.destination.of_slice(&shared.table, slice);
-                self.last_stored = Some(*id);
-                Ok(slice.bytes())
-            }
-            _ => Err(WireError::Malformed("data for no read")),
+    /// Starts on the oldest read's bytes. Returns false if they must wait for posted work.
+    fn begin_data(
+        &mut self,
+        table: &Table,
+        stream: &mut dyn Stream,
+        header: &Header,
+        exports: &[RemoteSpan],
+    ) -> Result<bool, WireError> {
+        let is_its_data = |read: &&SentRead| {
+            header.id == read.id && (!exports.is_empty() || u64::from(header.payload.get()) == read.slice.bytes())
+        };
+        let read = self.sent_reads.front().filter(is_its_data).filter(|_| self.data == ReadData::Awaited);
+        let read = read.ok_or(WireError::Malformed("data for no read"))?;
+        // A chained read counts only if the one before it was stored, so that must be known first.
+        if self.reads.is_full() || (read.chained && !self.reads.is_idle()) {
+            return Ok(false);
         }
+        self.reads.payload.of_slice(table, &read.slice);
+        if exports.is_empty() {
+            self.data = ReadData::Streaming;
+        } else if self.reads.prepare_pull(stream) {
+            self.exports.clear();
+            self.exports.extend_from_slice(exports);
+            self.data = ReadData::Exported;
+        } else {
+            return Ok(false);
+        }
+        self.last_stored = Some(read.id);
+        Ok(true)
     }
 
-    fn done(&mut self, channel: &mut dyn Channel, id: u64, mut reply: Reply, body: &[u8]) -> Result<(), Broken> {
+    fn done(&mut self, stream: &mut dyn Stream, id: u64, reply: Reply, body: &[u8]) -> Result<(), Broken> {
         // A reply out of turn would let a transfer end while this lane still uses its memory.
-        let unsent = self.sending.map(|(id, _)| id).or(self.requests.front().map(|request| request.id));
-        let early = unsent.is_some_and(|unsent| id >= unsent) || self.reads.front().is_some_and(|(read, _)| id > *read);
-        if early || self.pulls.latest().is_some_and(|pulled| id <= pulled) {
+        let queued = self.writes.oldest().or(self.requests.front()).map(|request| request.id);
+        let is_unsent = self.sending.or(queued).is_some_and(|unsent| id >= unsent);
+        let passes_read = self.sent_reads.front().is_some_and(|read| id > read.id);
+        if is_unsent || passes_read || (!self.reads.is_idle() && self.reads.has(id)) {
             return Err(WireError::Malformed("reply out of turn").into());
         }
-        if self.reads.pop_front_if(|(read, _)| *read == id).is_some() {
-            reply = match self.stored.take() {
-                _ if reply.status != Status::Ok => reply,
-                Some(stored) => Reply { unconfirmed: reply.unconfirmed || stored.unconfirmed, ..stored },
-                None => return Err(WireError::Malformed("read without data").into()),
-            };
-            if let Some(puller) = channel.puller().filter(|_| !self.loans.is_empty()) {
-                self.pulls.start(puller, id, &self.loans, &mut self.destination, reply)?;
-                self.loans.clear();
-                return Ok(());
-            }
+        let Some(read) = self.sent_reads.pop_front_if(|read| read.id == id) else {
+            self.replies.push((id, reply, body.to_vec()));
+            return Ok(());
+        };
+        let data = std::mem::replace(&mut self.data, ReadData::Awaited);
+        if reply.status != Status::Ok {
+            self.reads.payload.failure = Some(reply);
+        } else if data == ReadData::Awaited {
+            return Err(WireError::Malformed("read without data").into());
+        } else if read.chained && self.last_failed.is_some_and(|failed| failed + 1 == id) {
+            self.reads.payload.failure = Some(Reply::refusal(Status::Skipped, 0));
         }
-        self.replies.push((id, reply, body.to_vec()));
+        if data == ReadData::Exported {
+            self.reads.pull(stream, id, true, &self.exports)?;
+        } else if let Some(reply) = self.reads.received(id, reply.unconfirmed)? {
+            self.end_read(id, reply);
+        }
         Ok(())
     }
 
-    pub fn trim(&mut self) {
-        if self.sending.is_none() && self.requests.is_empty() && self.reads.is_empty() && self.pulls.is_empty() {
-            *self = Self::default();
+    fn end_read(&mut self, id: u64, reply: Reply) {
+        if reply.status != Status::Ok {
+            self.last_failed = self.last_failed.max(Some(id));
         }
+        self.replies.push((id, reply, Vec::new()));
+    }
+
+    /// Whether it would read.
+    pub fn wants_bytes(&self) -> bool {
+        !self.held_back
+    }
+
+    pub fn trim(&mut self) {
+        if self.sending.is_none() && self.requests.is_empty() && self.sent_reads.is_empty() {
+            self.writes.trim();
+            self.reads.trim();
+            self.requests = VecDeque::new();
+            self.sent_reads = VecDeque::new();
+            self.taken = Vec::new();
+            self.exports = Vec::new();
+            self.replies = Vec::new();
+        }
+    }
+
+    /// Stops all posted work, and tells the link of the stores that could not be stopped and then of the close.
+    pub fn close(mut self, owner: Owner, mut wire: Buffered, failure: Failure) {
+        self.writes.stop();
+        for (request, ticket) in self.reads.stop(&mut *wire.stream) {
+            owner.link.left_running(owner.lane, request, ticket);
+        }
+        drop(wire);
+        owner.link.closed(owner.context, owner.lane, self.last_stored, failure);
     }
 }

@@ -4,14 +4,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use polyrail_proto::pairing::Pair;
+use polyrail_proto::wire::Transport;
 
-use super::Link;
-use crate::shared::Shared;
-use crate::sync::lock;
-use crate::{LaneReport, Result, Transport};
+use super::state::Link;
+use crate::base::error::Result;
+use crate::base::report::LaneReport;
+use crate::base::sync::lock;
+use crate::lane::context::Context;
 
 impl Link {
-    pub fn lanes(&self, shared: &Shared) -> Vec<LaneReport> {
+    pub fn lanes(&self, context: &Context) -> Vec<LaneReport> {
         let state = lock(&self.state);
         let (pairs, card) = (state.initiator.pairs().to_vec(), Arc::clone(&state.card));
         let lanes: Vec<_> = state.lanes.values().cloned().collect();
@@ -31,7 +33,7 @@ impl Link {
             failures: pair.failures,
         };
         let mut reports: Vec<_> = pairs.iter().map(report).collect();
-        for rail in shared.roster.reports().into_iter().filter(|rail| rail.unused.is_none()) {
+        for rail in context.rails.reports().into_iter().filter(|rail| rail.unused.is_none()) {
             let note = match rail.transport {
                 _ if pairs
                     .iter()
@@ -53,11 +55,11 @@ impl Link {
     }
 
     /// Opens the lanes that load would, and waits until each has had its first try.
-    pub fn survey(self: &Arc<Self>, shared: &Shared, timeout: Duration) -> Result<()> {
+    pub fn survey(&self, context: &Context, timeout: Duration) -> Result<()> {
         let started = Instant::now();
         loop {
-            self.report(shared, |state, now| shared.check_open().map(|()| state.initiator.widen(now)))?;
-            self.act(shared);
+            self.report(context, |state, now| context.check_open().map(|()| state.initiator.widen(now)))?;
+            self.act(context);
             let trying = |pair: &Pair| pair.is_dialling() && pair.failure.is_none();
             if started.elapsed() >= timeout || !lock(&self.state).initiator.pairs().iter().any(trying) {
                 return Ok(());

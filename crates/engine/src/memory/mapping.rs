@@ -8,12 +8,13 @@ use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{MapFlags, ProtFlags};
 
-use crate::fork::{Origin, Unshared};
+use crate::base::fork::{Origin, Unshared};
 
 const MADV_COLLAPSE: i32 = 25;
 const POPULATED_AT_ONCE: usize = 64 << 20;
 
 pub(crate) fn page_size() -> usize {
+    // `rustix::param` reads the auxiliary vector in a way that crashes under Valgrind.
     // SAFETY: `sysconf` only returns a number.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
@@ -45,16 +46,18 @@ pub(crate) fn sealed_memfd(name: &str, len: usize) -> io::Result<Unshared<OwnedF
     Ok(file)
 }
 
+/// What `ulimit -f` allows, in bytes.
+pub(super) fn file_size_limit() -> u64 {
+    rustix::process::getrlimit(rustix::process::Resource::Fsize).current.unwrap_or(u64::MAX)
+}
+
 /// `ulimit -f` counts for a memfd too, and passing it raises a signal that ends the process.
 fn check_file_size_limit(len: usize) -> io::Result<()> {
-    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
-    // SAFETY: the call only fills in `limit`.
-    unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) };
-    if len as u64 <= limit.rlim_cur {
+    let limit = file_size_limit();
+    if len as u64 <= limit {
         return Ok(());
     }
-    let message =
-        format!("`ulimit -f` allows a memfd only {} bytes; the mmap allocator has no such limit", limit.rlim_cur);
+    let message = format!("`ulimit -f` allows a memfd only {limit} bytes; the mmap allocator has no such limit");
     Err(io::Error::new(io::ErrorKind::FileTooLarge, message))
 }
 

@@ -5,9 +5,12 @@ use std::os::fd::RawFd;
 
 use polyrail_proto::wire::Status;
 
-use super::copy::{Span, copy};
-use super::{Mapping, file};
-use crate::gpu::{Gpu, Pinned};
+use super::cpu_copy::copy;
+use super::file_io;
+use super::gpu::Gpu;
+use super::gpu::pinned::Pinned;
+use super::mapping::Mapping;
+use super::span::{Move, Span};
 
 /// The CPU may load from and store to only the first. An address in a file is an offset.
 #[derive(Clone, Copy, Debug)]
@@ -16,6 +19,13 @@ pub(crate) enum Medium {
     /// Open for as long as memory would be mapped.
     File(RawFd),
     Gpu(&'static Gpu),
+}
+
+/// A file or a GPU, however many regions are on it. Its calls can block, and can stall apart from any other's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum DeviceId {
+    File { file_system: u64, inode: u64 },
+    Gpu(u32),
 }
 
 impl Medium {
@@ -39,46 +49,38 @@ impl PartialEq for Medium {
     }
 }
 
-/// One range's addresses in the medium that it goes to and the one that it comes from.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Move {
-    pub to: usize,
-    pub from: usize,
-    pub len: usize,
-}
-
-/// Copies from one medium to another, and returns when the bytes are there.
+/// Copies from one medium to another, and returns when the bytes are there. Unless both are host memory, it may block.
 ///
 /// # Safety
 /// Every range must be valid during the call, with no reference in use over a destination.
-pub(crate) unsafe fn carry(to: Medium, from: Medium, moves: &[Move]) -> io::Result<()> {
+pub(crate) unsafe fn copy_between(to: Medium, from: Medium, moves: &[Move]) -> io::Result<()> {
     let span = |address, it: &Move| Span { address, len: it.len };
     // SAFETY: the caller vouches for the ranges, and the room lasts until both of its copies are done.
     unsafe {
         match (to, from) {
             (Medium::Host, Medium::Host) => Ok(moves.iter().try_for_each(|it| copy(it.to, it.from, it.len))?),
             (Medium::Host, Medium::File(fd)) => {
-                file::transfer(fd, false, moves.iter().map(|it| (it.from, span(it.to, it))))
+                file_io::transfer(fd, false, moves.iter().map(|it| (it.from, span(it.to, it))))
             }
             (Medium::File(fd), Medium::Host) => {
-                file::transfer(fd, true, moves.iter().map(|it| (it.to, span(it.from, it))))
+                file_io::transfer(fd, true, moves.iter().map(|it| (it.to, span(it.from, it))))
             }
             (Medium::Gpu(gpu), Medium::Host | Medium::Gpu(_)) | (Medium::Host, Medium::Gpu(gpu)) => gpu.copy(moves),
             (Medium::File(_), _) | (_, Medium::File(_)) => {
-                let mut room = Room::default();
+                let mut room = Scratch::default();
                 let mut at = room.take(moves.iter().map(|it| it.len).sum(), to.gpu().or(from.gpu()).is_some())?;
                 let halves = moves.iter().map(|it| {
                     let between = at.split_front(it.len).address;
                     (Move { to: between, ..*it }, Move { from: between, ..*it })
                 });
                 let (first, second): (Vec<_>, Vec<_>) = halves.unzip();
-                carry(Medium::Host, from, &first).and_then(|()| carry(to, Medium::Host, &second))
+                copy_between(Medium::Host, from, &first).and_then(|()| copy_between(to, Medium::Host, &second))
             }
         }
     }
 }
 
-/// What a peer is told of a failed [`carry`].
+/// What a peer is told of a failed [`copy_between`].
 pub(crate) fn status_of(error: &io::Error) -> Status {
     match error.kind() {
         io::ErrorKind::UnexpectedEof => Status::EndOfFile,
@@ -89,12 +91,12 @@ pub(crate) fn status_of(error: &io::Error) -> Status {
 
 /// Host memory for bytes on their way to or from another medium. It begins on a page, as direct I/O needs.
 #[derive(Default)]
-pub(crate) struct Room {
+pub(crate) struct Scratch {
     pinned: Option<Pinned>,
     pageable: Option<(Mapping, usize)>,
 }
 
-impl Room {
+impl Scratch {
     /// This many bytes, until the next call. A GPU's come from the pinned pool while that has any.
     pub fn take(&mut self, len: usize, for_gpu: bool) -> io::Result<Span> {
         self.release();

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 
-use crate::{Error, ErrorKind, Result};
+use crate::base::error::{Error, ErrorKind, Result};
 
 /// Whether a range is mapped writable, or only readable. Anything else is an error.
 pub(crate) fn is_writable(base: usize, len: usize) -> Result<bool> {
@@ -19,7 +19,8 @@ pub(crate) fn is_writable(base: usize, len: usize) -> Result<bool> {
             break;
         }
         if stop > checked {
-            (checked, writable) = (stop, writable && permissions.starts_with(b"rw"));
+            checked = stop;
+            writable &= permissions.starts_with(b"rw");
         }
     }
     if checked >= end {

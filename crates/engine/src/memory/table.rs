@@ -1,15 +1,16 @@
 //! An engine's regions by id.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, RwLock};
 
 use polyrail_proto::RegionId;
 use polyrail_proto::wire::{Listing, Place, Rights, Status};
 
-use super::{Backing, Memory};
-use crate::sync::{lock, read, write};
+use super::backing::Backing;
+use super::registered::Memory;
+use crate::base::sync::{lock, read, write};
 
 #[derive(Debug, Default)]
 pub(crate) struct Table {
@@ -58,6 +59,7 @@ impl Table {
             registered_as,
             aliases: Mutex::default(),
             gate: AtomicU64::new(0),
+            users: AtomicUsize::new(0),
         });
         write(&self.regions).insert(id, Arc::clone(&memory));
         memory

@@ -115,11 +115,11 @@ fn a_caller_can_move_a_transfer_itself_and_leave_it_half_way() {
 }
 
 #[test]
-fn unhurried_notifications_all_end_whoever_serves_them_and_however_few_there_are() {
+fn notifications_with_delayed_acks_all_end_whoever_serves_them_and_however_few_there_are() {
     alone(|| {
         let (peer, _near, far) = engines();
         let mut batch = Batch::write();
-        batch.set_unhurried(true);
+        batch.set_delay_ack(true);
         let mut send_some = |round: u64| {
             // Mostly a few words, and at times more than one read takes.
             let words = |index: u64| [1, 2, 9, 1, 200, 1, 3, 5000][((index + round) % (3 + round % 6)) as usize];

@@ -5,6 +5,7 @@
 mod conformance;
 mod embedding;
 mod faults;
+mod layers;
 mod media;
 mod monitoring;
 mod settings;

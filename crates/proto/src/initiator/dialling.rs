@@ -2,25 +2,26 @@
 
 use std::time::Duration;
 
-use super::lane::{Lane, State};
+use super::lane::{Lane, SliceLimits, State};
 use super::pace::Pace;
 use super::{Action, Cause, Initiator, UNUSED};
 use crate::pairing::{Failure, FailureKind, Spare, Topology};
+use crate::slice::MAX_SLICE_BYTES;
 use crate::{LaneId, Time};
 
 /// Shorter than TCP's first retransmission, so that a mended rail is found by a fresh dial within a second.
 const CONNECT: Duration = Duration::from_millis(700);
 const HANDSHAKE: Duration = Duration::from_secs(10);
 /// For this long after a peer has refused us, transfers fail without another dial.
-const VERDICT_STANDS: Duration = Duration::from_millis(100);
+const REFUSAL_STANDS: Duration = Duration::from_millis(100);
 const REVIEW: Duration = Duration::from_millis(250);
 
 impl<T> Initiator<T> {
     /// Marks the peer as in use, so that its first lanes are opened.
     pub fn wake(&mut self, now: Time) {
-        if self.verdict.as_ref().is_some_and(|(_, at)| now >= *at + VERDICT_STANDS) {
-            self.verdict = None;
-            self.pairing.forgive();
+        if self.refusal.as_ref().is_some_and(|(_, at)| now >= *at + REFUSAL_STANDS) {
+            self.refusal = None;
+            self.pairing.forget_refusals();
         }
         self.replan |= self.lanes.is_empty() || !self.is_in_use(now);
         self.used_at = Some(now);
@@ -29,14 +30,16 @@ impl<T> Initiator<T> {
     /// Opens the lanes that load calls for.
     pub fn widen(&mut self, now: Time) {
         self.wake(now);
-        (self.pairing.wide, self.replan) = (true, true);
+        self.pairing.wide = true;
+        self.replan = true;
     }
 
     /// Either engine's rails have changed.
     pub fn set_topology(&mut self, topology: &Topology) {
         let routes: Vec<_> = self.pairing.pairs.iter().map(|pair| pair.route.clone()).collect();
         let moved = self.pairing.update(topology);
-        (self.replan, self.convicted) = (true, None);
+        self.replan = true;
+        self.last_silent = None;
         for at in 0..self.lanes.len() {
             let Some(old) = self.lanes[at].pair else { continue };
             self.lanes[at].pair = moved[old];
@@ -50,20 +53,24 @@ impl<T> Initiator<T> {
         }
     }
 
-    /// A dial has passed its handshake.
-    pub fn opened(&mut self, now: Time, lane: LaneId) {
+    /// A dial has passed its handshake, on a rail with these limits.
+    pub fn opened(&mut self, now: Time, lane: LaneId, limits: SliceLimits) {
+        assert!(limits.efficient <= limits.largest && limits.largest <= MAX_SLICE_BYTES, "unusable limits: {limits:?}");
         let Some(lane) = self.lane_mut(lane).filter(|lane| matches!(lane.state, State::Dialling { .. })) else {
             return;
         };
         let Some(pair) = lane.pair else { return };
-        (lane.state, lane.opened_at) = (State::Up, Some(now));
+        lane.state = State::Up;
+        lane.opened_at = Some(now);
+        lane.limits = limits;
         // The handshake took two round trips, and perhaps a long wait for a peer that was busy.
         lane.pace = Pace::new((now.saturating_sub(lane.dialled_at) / 2).min(Duration::from_millis(2)));
         let id = lane.id;
         self.pairing.opened(pair);
         self.actions.push_back(Action::Opened(id, self.pairing.pairs[pair].route.clone()));
-        self.acquit(now, pair);
-        (self.replan, self.verdict) = (true, None);
+        self.note_reconnection(now, pair);
+        self.replan = true;
+        self.refusal = None;
     }
 
     pub(super) fn dial_connected(&mut self, at: usize) {
@@ -75,7 +82,7 @@ impl<T> Initiator<T> {
     }
 
     pub(super) fn dial(&mut self, now: Time) {
-        if !self.is_in_use(now) || self.verdict.is_some() {
+        if !self.is_in_use(now) || self.refusal.is_some() {
             return;
         }
         let spare = match self.lanes.iter().find(|lane| lane.spare) {
@@ -88,9 +95,9 @@ impl<T> Initiator<T> {
             self.lanes.push(Lane::new(id, index, pair.tier, spare, now, now + CONNECT));
             self.actions.push_back(Action::Dial(id, pair.route.clone()));
         }
-        if let Some(failure) = self.pairing.verdict(now) {
+        if let Some(failure) = self.pairing.refusal(now) {
             self.abandon_all(now, &Cause::Unreachable(failure.clone()));
-            self.verdict = Some((failure, now));
+            self.refusal = Some((failure, now));
         }
     }
 

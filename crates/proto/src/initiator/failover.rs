@@ -5,33 +5,21 @@
 
 use std::time::Duration;
 
-use super::lane::{Class, Flight, Lane, State};
+use super::lane::{Class, Flight, Lane, State, Unfenced};
 use super::watch::Finding;
-use super::{Action, Initiator, Op};
+use super::{Action, Initiator};
 use crate::pairing::{Failure, FailureKind};
 use crate::target::Receipts;
-use crate::wire::{Reply, Status};
+use crate::wire::{Op, Reply, Status};
 use crate::{LaneId, Time};
 
 /// Fences that only tidy up at the target are dropped beyond this many.
 const MOST_TIDYING: usize = 256;
 const MOST_PINGS: usize = 16;
-/// A pair that reconnects this soon after a conviction was not dead.
-const ACQUITTAL: Duration = Duration::from_millis(50);
-const CAUTION: Duration = Duration::from_millis(10);
-const CAUTION_FADES: Duration = Duration::from_secs(2);
-
-/// A lane that we have closed and the target may not have.
-#[derive(Debug)]
-pub(super) struct Unfenced {
-    lane: LaneId,
-    /// It could still change the target. Otherwise the fence only frees the target's end.
-    owed: bool,
-    /// The changes that it may have delivered.
-    changes: Vec<Flight>,
-    /// The lane that carries its fence.
-    via: Option<LaneId>,
-}
+/// A pair that reconnects this soon after its lane was closed for silence was not dead.
+const QUICK_RECONNECTION: Duration = Duration::from_millis(50);
+const LEAST_EXTRA_TIMEOUT: Duration = Duration::from_millis(10);
+const EXTRA_TIMEOUT_HALF_LIFE: Duration = Duration::from_secs(2);
 
 impl<T> Initiator<T> {
     /// The closed lanes that could still change the peer. If this initiator is dropped, the next one to the same
@@ -74,20 +62,20 @@ impl<T> Initiator<T> {
     fn recall(&mut self, now: Time, lane: Lane) {
         let (changes, harmless): (Vec<_>, Vec<_>) =
             lane.flights.into_iter().partition(|flight| flight.id < lane.taken && flight.op.changes_target());
-        let in_doubt: Vec<_> = changes.iter().filter_map(|flight| flight.transfer).collect();
+        let unresolved: Vec<_> = changes.iter().filter_map(|flight| flight.transfer).collect();
         if !changes.is_empty() || self.unfenced.len() < MOST_TIDYING {
             self.unfenced.push(Unfenced { lane: lane.id, owed: !changes.is_empty(), changes, via: None });
         }
-        for (id, _) in in_doubt {
-            self.update(now, id, |transfer| {
+        for (id, _) in unresolved {
+            self.update_live(now, id, |transfer| {
                 transfer.unfenced += 1;
-                transfer.out -= 1;
+                transfer.release();
             });
         }
         for Flight { transfer, op, .. } in harmless {
             let Some((id, _)) = transfer else { continue };
-            self.update(now, id, |transfer| {
-                transfer.out -= 1;
+            self.update_live(now, id, |transfer| {
+                transfer.release();
                 transfer.put_back(op);
             });
         }
@@ -96,14 +84,14 @@ impl<T> Initiator<T> {
 
     pub(super) fn send_fences(&mut self, now: Time) {
         for index in 0..self.unfenced.len() {
-            // A fence on a lane that has come under doubt is sent again, since it may be repeated freely.
+            // A fence on a lane that has become suspect is sent again, since it may be repeated freely.
             let carrier = self.unfenced[index].via.and_then(|via| self.position(via)).map(|at| &self.lanes[at]);
-            if carrier.is_some_and(|lane| !lane.watch.on_trial) {
+            if carrier.is_some_and(|lane| !lane.watch.suspect) {
                 continue;
             }
             let soonest = |a: &(usize, &Lane), b: &(usize, &Lane)| a.1.pace.finish(0).total_cmp(&b.1.pace.finish(0));
             let Some((at, lane)) = self.eligible(Class::Small).min_by(soonest) else { return };
-            if carrier.is_none() || !lane.watch.on_trial {
+            if carrier.is_none() || !lane.watch.suspect {
                 self.unfenced[index].via = Some(lane.id);
                 self.send_control(now, at, Op::Fence(self.unfenced[index].lane));
             }
@@ -116,8 +104,9 @@ impl<T> Initiator<T> {
         let receipts = Receipts::from_bytes(body).ok().filter(|_| reply.status == Status::Ok);
         for Flight { id: request, transfer, op, .. } in self.unfenced.swap_remove(index).changes {
             let Some((id, _)) = transfer else { continue };
+            // A transfer that was abandoned has ended without waiting for this.
             self.update(now, id, |transfer| {
-                transfer.unfenced -= 1;
+                transfer.unfenced = transfer.unfenced.checked_sub(1).expect("a fence resolves only what waited for it");
                 match receipts.as_ref().map(|receipts| receipts.get(request)) {
                     Some(Some(receipt)) => transfer.answered(op, receipt, &[]),
                     Some(None) => transfer.put_back(op),
@@ -139,41 +128,43 @@ impl<T> Initiator<T> {
     }
 
     pub(super) fn examine_lanes(&mut self, now: Time, mut path_works: impl FnMut(LaneId) -> bool) {
-        if self.convicted.is_some_and(|(at, _)| now > at + CAUTION_FADES) {
-            self.caution /= 2;
-            self.convicted =
-                self.convicted.map(|(_, pair)| (now - ACQUITTAL, pair)).filter(|_| self.caution >= CAUTION);
+        if self.last_silent.is_some_and(|(at, _)| now > at + EXTRA_TIMEOUT_HALF_LIFE) {
+            self.extra_timeout /= 2;
+            self.last_silent = self
+                .last_silent
+                .map(|(_, pair)| (now - QUICK_RECONNECTION, pair))
+                .filter(|_| self.extra_timeout >= LEAST_EXTRA_TIMEOUT);
         }
-        let mut doubted = Vec::new();
+        let mut suspects = Vec::new();
         for at in 0..self.lanes.len() {
             let lane = &mut self.lanes[at];
             if !lane.is_up() || lane.flights.is_empty() {
                 continue;
             }
             let id = lane.id;
-            match lane.watch.examine(now, lane.pace.round_trip, self.caution, self.answered, || path_works(id)) {
+            match lane.watch.examine(now, lane.pace.round_trip, self.extra_timeout, self.answered, || path_works(id)) {
                 Finding::Nothing => {}
-                Finding::Doubt => doubted.push(at),
+                Finding::Suspect => suspects.push(at),
                 Finding::Dead => {
-                    self.convicted = lane.pair.map(|pair| (now, pair)).or(self.convicted);
+                    self.last_silent = lane.pair.map(|pair| (now, pair)).or(self.last_silent);
                     self.close(at, Failure::new(FailureKind::Silent, "it fell silent"));
                 }
             }
         }
-        for at in (0..self.lanes.len()).filter(|_| !doubted.is_empty()) {
+        for at in (0..self.lanes.len()).filter(|_| !suspects.is_empty()) {
             let lane = &mut self.lanes[at];
             let pings = lane.flights.iter().filter(|flight| flight.transfer.is_none()).count();
-            if lane.is_up() && pings < MOST_PINGS && (!lane.watch.on_trial || doubted.contains(&at)) {
-                lane.watch.on_trial = true;
+            if lane.is_up() && pings < MOST_PINGS && (!lane.watch.suspect || suspects.contains(&at)) {
+                lane.watch.suspect = true;
                 self.send_control(now, at, Op::Ping);
             }
         }
     }
 
-    /// A pair has a new lane. If it was convicted just now, that was wrong, and we grow more patient.
-    pub(super) fn acquit(&mut self, now: Time, pair: usize) {
-        if self.convicted.is_some_and(|(at, convicted)| convicted == pair && now < at + ACQUITTAL) {
-            self.caution = (self.caution * 2).clamp(CAUTION, Duration::from_secs(1));
+    /// A pair has a new lane. If its last was closed for silence just now, that was a mistake, so timeouts grow.
+    pub(super) fn note_reconnection(&mut self, now: Time, pair: usize) {
+        if self.last_silent.is_some_and(|(at, silent)| silent == pair && now < at + QUICK_RECONNECTION) {
+            self.extra_timeout = (self.extra_timeout * 2).clamp(LEAST_EXTRA_TIMEOUT, Duration::from_secs(1));
         }
     }
 }

@@ -7,7 +7,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::{Initiator, TransferId};
+use super::TransferId;
+use super::lane::Lane;
+use super::transfer::Transfer;
 use crate::Time;
 
 #[derive(Debug, Default)]
@@ -16,34 +18,33 @@ pub(super) struct IdleTimeouts {
     pub timeouts: BTreeMap<TransferId, Duration>,
     /// The oldest transfer that has made progress since the last tick.
     oldest_served: Option<TransferId>,
-    progressed_at: Time,
+    pub progressed_at: Time,
 }
 
 impl IdleTimeouts {
     pub fn note_progress(&mut self, id: TransferId) {
         self.oldest_served = Some(self.oldest_served.map_or(id, |oldest| oldest.min(id)));
     }
-}
 
-impl<T> Initiator<T> {
-    /// The last tick that found progress in any transfer.
-    pub fn progressed_at(&self) -> Time {
-        self.idle.progressed_at
-    }
-
-    pub(super) fn put_off_idle_deadlines(&mut self, now: Time) {
-        for lane in &mut self.lanes {
+    /// Reads the marks that replies have left, and puts off the deadlines of the transfers that they speak for.
+    pub fn put_off_deadlines<T>(
+        &mut self,
+        now: Time,
+        lanes: &mut [Lane],
+        transfers: &mut BTreeMap<TransferId, Box<Transfer<T>>>,
+    ) {
+        for lane in lanes {
             let delivered = std::mem::take(&mut lane.delivered);
-            if delivered && !self.idle.timeouts.is_empty() {
+            if delivered && !self.timeouts.is_empty() {
                 for (id, _) in lane.flights.iter().filter_map(|flight| flight.transfer) {
-                    self.idle.note_progress(id);
+                    self.note_progress(id);
                 }
             }
         }
-        let Some(oldest) = self.idle.oldest_served.take() else { return };
-        self.idle.progressed_at = now;
-        for (id, timeout) in self.idle.timeouts.range(oldest..) {
-            if let Some(transfer) = self.transfers.get_mut(id) {
+        let Some(oldest) = self.oldest_served.take() else { return };
+        self.progressed_at = now;
+        for (id, timeout) in self.timeouts.range(oldest..) {
+            if let Some(transfer) = transfers.get_mut(id) {
                 transfer.deadline = now.saturating_add(*timeout);
             }
         }

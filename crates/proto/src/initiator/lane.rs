@@ -3,17 +3,28 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::job::{Op, Request, TransferId};
 use super::pace::Pace;
+use super::submission::TransferId;
 use super::watch::Watch;
 use crate::pairing::Tier;
-use crate::slice::ALWAYS_COPIED;
 use crate::target::MAX_UNSETTLED;
+use crate::wire::{Op, Request};
 use crate::{LaneId, Time};
 
-/// A fabric copies a short slice through messages, at several times the cost of lending it. So a rail that is new or
-/// short of processor time is never held to less than three of these.
-const WORTH_LENDING: u64 = 2 * ALWAYS_COPIED;
+/// The sizes of slice that suit a rail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SliceLimits {
+    /// The largest.
+    pub largest: u64,
+    /// The size below which the rail costs much more for each byte, or zero. Even a rail that is new, or short of
+    /// processor time, gets a window of three of these.
+    pub efficient: u64,
+}
+
+impl SliceLimits {
+    /// For a rail that sends every slice through a byte stream.
+    pub const STREAM: Self = Self { largest: 1 << 20, efficient: 0 };
+}
 
 /// Small transfers go first, and have a window of their own so that neither class starves the other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,8 +51,20 @@ pub(super) struct Flight {
     pub transfer: Option<(TransferId, Class)>,
     pub op: Op,
     pub chained: bool,
-    pub unhurried: bool,
+    pub delay_ack: bool,
     pub sent_at: Time,
+}
+
+/// A lane that we have closed and the target may not have.
+#[derive(Debug)]
+pub(super) struct Unfenced {
+    pub lane: LaneId,
+    /// It could still change the target. Otherwise the fence only frees the target's end.
+    pub owed: bool,
+    /// The changes that it may have delivered.
+    pub changes: Vec<Flight>,
+    /// The lane that carries its fence.
+    pub via: Option<LaneId>,
 }
 
 #[derive(Debug)]
@@ -50,10 +73,11 @@ pub(super) struct Lane {
     /// `None` once its rail has gone.
     pub pair: Option<usize>,
     pub tier: Tier,
+    pub limits: SliceLimits,
     /// Kept free of bulk.
     pub spare: bool,
-    /// How many pairs, its own included, use the more crowded of its two rails.
-    pub crowd: u64,
+    /// How many pairs, its own included, use the busier of its two rails.
+    pub rail_sharers: u64,
     pub state: State,
     pub dialled_at: Time,
     pub opened_at: Option<Time>,
@@ -74,8 +98,9 @@ impl Lane {
             id,
             pair: Some(pair),
             tier,
+            limits: SliceLimits::STREAM,
             spare,
-            crowd: 1,
+            rail_sharers: 1,
             state: State::Dialling { give_up },
             dialled_at: now,
             opened_at: None,
@@ -98,13 +123,9 @@ impl Lane {
         self.flights.front().map_or(self.next_id, |flight| flight.id)
     }
 
-    /// The largest slice that it should carry. On one host a slice is one copy, shared among the cores.
+    /// The largest slice that it should carry.
     pub fn slice(&self) -> u64 {
-        match self.tier {
-            Tier::Host => self.pace.slice(16 << 20),
-            Tier::Fabric => self.pace.slice(4 << 20).max(self.least_window().min(WORTH_LENDING)),
-            _ => self.pace.slice(1 << 20),
-        }
+        self.pace.slice(self.limits.largest).max(self.least_window().min(self.limits.efficient))
     }
 
     fn window(&self) -> u64 {
@@ -113,7 +134,10 @@ impl Lane {
 
     /// A rail's lanes share it, or together they would overflow a slow rail's queue and hold up every transfer's tail.
     fn least_window(&self) -> u64 {
-        if self.tier == Tier::Fabric { 3 * WORTH_LENDING / self.crowd } else { 0 }
+        match self.limits.efficient {
+            0 => 0,
+            efficient => 3 * efficient / self.rail_sharers,
+        }
     }
 
     pub fn has_room(&self, class: Class, bytes: u64) -> bool {
@@ -125,6 +149,7 @@ impl Lane {
 
     /// Queues a request. Returns whether the rail must be told, since it had nothing left to take.
     pub fn push(&mut self, now: Time, transfer: Option<(TransferId, Class)>, op: Op, chained: bool) -> bool {
+        assert!(self.is_up(), "a request was queued on a lane that is not open");
         if self.flights.is_empty() {
             self.watch.start(now);
         }
@@ -132,19 +157,20 @@ impl Lane {
             self.in_flight[class as usize] += op.bytes();
             self.pace.sent(now, op.bytes());
         }
-        self.flights.push_back(Flight { id: self.next_id, transfer, op, chained, unhurried: false, sent_at: now });
+        self.flights.push_back(Flight { id: self.next_id, transfer, op, chained, delay_ack: false, sent_at: now });
         self.next_id += 1;
         self.taken + 1 == self.next_id
     }
 
     pub fn take_requests(&mut self, out: &mut Vec<Request>) {
-        let (settled, fresh) = (self.settled(), (self.next_id - self.taken) as usize);
+        let settled = self.settled();
+        let fresh = (self.next_id - self.taken) as usize;
         let requests = self.flights.range(self.flights.len() - fresh..);
         out.extend(requests.map(|flight| Request {
             id: flight.id,
             settled,
             chained: flight.chained,
-            unhurried: flight.unhurried,
+            delay_ack: flight.delay_ack,
             op: flight.op.clone(),
         }));
         self.taken = self.next_id;
@@ -160,13 +186,26 @@ impl Lane {
 
     /// Removes the flight that a reply names, if the rail has taken it.
     pub fn land(&mut self, now: Time, id: u64) -> Option<Flight> {
+        let flight = self.remove(id)?;
+        self.pace.answered(now, flight.sent_at, flight.op.bytes());
+        self.watch.heard(now);
+        Some(flight)
+    }
+
+    /// Removes a flight that the rail has taken and will not send. That says nothing of the path.
+    pub fn withdraw(&mut self, id: u64) -> Option<Flight> {
+        let flight = self.remove(id)?;
+        self.pace.withdrawn(flight.op.bytes());
+        Some(flight)
+    }
+
+    #[inline]
+    fn remove(&mut self, id: u64) -> Option<Flight> {
         let at = self.flights.iter().position(|flight| flight.id == id).filter(|_| id < self.taken)?;
         let flight = self.flights.remove(at)?;
         if let Some((_, class)) = flight.transfer {
             self.in_flight[class as usize] -= flight.op.bytes();
         }
-        self.pace.answered(now, flight.sent_at, flight.op.bytes());
-        self.watch.heard(now);
         Some(flight)
     }
 

@@ -6,25 +6,28 @@
 use std::time::Duration;
 
 use super::transfer::Transfer;
-use super::{Action, Cause, Initiator, Job, Order, TransferId};
+use super::{Action, Cause, Initiator, Order, Submission, TransferId};
 use crate::Time;
+use crate::ids::LaneId;
 use crate::pairing::{Failure, FailureKind};
 
 /// How long a stopped transfer waits for its replies, and then again for its fence.
 const DRAIN: Duration = Duration::from_millis(100);
+/// How long a transfer pauses after a file or GPU has stalled. Each new try may cost a window of its lanes.
+const STALL_PAUSE: Duration = Duration::from_millis(100);
 
 impl<T> Initiator<T> {
     /// Starts a transfer. The caller keeps to the limit on how many are [`active`](Initiator::active).
-    pub fn submit(&mut self, now: Time, mut job: Job, token: T) -> TransferId {
+    pub fn submit(&mut self, now: Time, mut submission: Submission, token: T) -> TransferId {
         let id = self.next_transfer;
         self.next_transfer += 1;
         self.wake(now);
-        if let Some(timeout) = job.idle_timeout {
-            job.deadline = now.saturating_add(timeout);
+        if let Some(timeout) = submission.idle_timeout {
+            submission.deadline = now.saturating_add(timeout);
             self.idle.timeouts.insert(id, timeout);
         }
-        let mut transfer = Box::new(Transfer::new(job, token));
-        if let Some((failure, _)) = self.verdict.as_ref().filter(|_| transfer.order != Order::Flush) {
+        let mut transfer = Box::new(Transfer::new(submission, token));
+        if let Some((failure, _)) = self.refusal.as_ref().filter(|_| transfer.order != Order::Flush) {
             transfer.fail(Cause::Unreachable(failure.clone()));
         }
         self.sequence.submitted(id, transfer.order);
@@ -41,6 +44,32 @@ impl<T> Initiator<T> {
         self.update(now, id, |transfer| {
             transfer.stop.get_or_insert((cause, now));
         });
+    }
+
+    /// A device may go on storing the bytes of a read after its lane has given up on it. Keeps the read's transfer from
+    /// ending until it is [released](Initiator::release), and returns it. Call it before reporting that request or lane.
+    pub fn hold(&mut self, lane: LaneId, request: u64) -> TransferId {
+        let flights = &self.lane_mut(lane).expect("the lane has not been reported closed").flights;
+        let flight = flights.iter().find(|flight| flight.id == request).expect("the request has no reply yet");
+        let (id, _) = flight.transfer.expect("a read belongs to a transfer");
+        self.transfers.get_mut(&id).expect("a transfer outlives its requests").out += 1;
+        id
+    }
+
+    /// The work that a transfer was [held](Initiator::hold) for, or its [zeroing](Action::Zero), is done.
+    pub fn release(&mut self, now: Time, id: TransferId) {
+        self.update_live(now, id, Transfer::release);
+    }
+
+    pub(super) fn resume_stalled(&mut self, now: Time) {
+        if now < self.resume_at {
+            return;
+        }
+        self.resume_at = Time::MAX;
+        for (id, transfer) in self.transfers.iter_mut().filter(|(_, transfer)| transfer.stalled) {
+            transfer.stalled = false;
+            self.queues.file(*id, transfer, true);
+        }
     }
 
     /// Stops every transfer without draining, and closes every lane.
@@ -71,6 +100,16 @@ impl<T> Initiator<T> {
         }
     }
 
+    /// The same for a transfer that cannot have ended, since something still holds it.
+    pub(super) fn update_live(&mut self, now: Time, id: TransferId, change: impl FnOnce(&mut Transfer<T>)) {
+        let mut was_found = false;
+        self.update(now, id, |transfer| {
+            was_found = true;
+            change(transfer);
+        });
+        assert!(was_found, "transfer {id} ended while something held it");
+    }
+
     /// Returns whether the transfer ended.
     fn apply(&mut self, now: Time, id: TransferId, change: impl FnOnce(&mut Transfer<T>)) -> bool {
         let fence_is_owed = self.fence_is_owed();
@@ -81,26 +120,31 @@ impl<T> Initiator<T> {
         let ends = if transfer.is_complete() {
             sure || transfer.abandoned || (transfer.stop.is_some() && transfer.order != Order::Any)
         } else {
-            transfer.is_doomed() && transfer.out == 0 && (transfer.unfenced == 0 || transfer.abandoned)
+            transfer.is_failing() && transfer.out == 0 && (transfer.unfenced == 0 || transfer.abandoned)
         };
         self.queues.file(id, transfer, !ends);
         if !ends {
+            if transfer.stalled {
+                self.resume_at = self.resume_at.min(now + STALL_PAUSE);
+            }
             return false;
         }
-        let Some(mut transfer) = self.transfers.remove(&id) else { return false };
+        if !transfer.unconfirmed.is_empty() {
+            assert!(transfer.is_failing(), "a read would succeed with bytes that nothing has confirmed");
+            transfer.out += 1;
+            self.actions.push_back(Action::Zero(id, transfer.unconfirmed.take()));
+            return false;
+        }
+        let transfer = self.transfers.remove(&id).expect("it was found above");
         self.idle.timeouts.remove(&id);
         if self.used_at.is_some() {
             self.used_at = Some(now);
         }
         let counts = !transfer.is_flush;
-        let unconfirmed = transfer.unconfirmed.take();
         let (token, outcome) = transfer.end(sure);
         let failure = outcome.as_ref().err().filter(|_| counts).map(|(cause, _)| cause);
         let next = || self.transfers.range(id..).next().map_or(self.next_transfer, |(next, _)| *next);
         self.sequence.ended(id, failure, next);
-        if outcome.is_err() && !unconfirmed.is_empty() {
-            self.actions.push_back(Action::Zero(unconfirmed));
-        }
         self.actions.push_back(Action::End(token, outcome));
         true
     }

@@ -7,12 +7,13 @@
 mod dialling;
 mod failover;
 mod idle;
-mod job;
 mod lane;
 mod lifecycle;
 mod order;
 mod pace;
+mod queues;
 mod schedule;
+mod submission;
 mod transfer;
 mod unconfirmed;
 mod watch;
@@ -20,16 +21,17 @@ mod watch;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-pub use job::{Action, Cause, Delivery, Effect, Job, Op, Order, Outcome, Output, Request, TransferId, Work};
+pub use lane::SliceLimits;
+pub use submission::{Action, Cause, Delivery, Effect, Order, Outcome, Output, Submission, TransferId, Work};
 
-use self::failover::Unfenced;
 use self::idle::IdleTimeouts;
+use self::lane::Unfenced;
 use self::lane::{Lane, State};
 use self::order::Sequence;
-use self::schedule::Queues;
+use self::queues::Queues;
 use self::transfer::Transfer;
 use crate::pairing::{Failure, Pair, Pairing, Topology};
-use crate::wire::{Reply, Status, WireError};
+use crate::wire::{Op, Reply, Request, Status, WireError};
 use crate::{LaneId, Time};
 
 const BUSY_TICK: Duration = Duration::from_millis(4);
@@ -50,13 +52,15 @@ pub struct Initiator<T> {
     replan: bool,
     reviewed_at: Time,
     /// Why the peer cannot be reached, and when that was found.
-    verdict: Option<(Failure, Time)>,
+    refusal: Option<(Failure, Time)>,
 
     transfers: BTreeMap<TransferId, Box<Transfer<T>>>,
     next_transfer: TransferId,
     sequence: Sequence,
     /// No transfer has a deadline or a stage of stopping before this.
     next_due: Time,
+    /// When the transfers that wait for a stalled file or GPU try again.
+    resume_at: Time,
     /// `None` before the first transfer, and after shutting down.
     used_at: Option<Time>,
     queues: Queues,
@@ -65,9 +69,10 @@ pub struct Initiator<T> {
     unfenced: Vec<Unfenced>,
     /// When the latest request that has been answered was sent.
     answered: Time,
-    /// Extra patience with silent lanes, and when a lane was last convicted and on which pair.
-    caution: Duration,
-    convicted: Option<(Time, usize)>,
+    /// Added to the timeout of silent lanes, after lanes were closed that turned out to work.
+    extra_timeout: Duration,
+    /// When a lane was last closed for its silence, and on which pair.
+    last_silent: Option<(Time, usize)>,
 
     actions: VecDeque<Action<T>>,
 }
@@ -82,18 +87,19 @@ impl<T> Initiator<T> {
             next_lane: first_lane.max(1),
             replan: false,
             reviewed_at: Time::ZERO,
-            verdict: None,
+            refusal: None,
             transfers: BTreeMap::new(),
             next_transfer: 0,
             sequence: Sequence::default(),
             next_due: Time::MAX,
+            resume_at: Time::MAX,
             used_at: None,
             queues: Queues::default(),
             idle: IdleTimeouts::default(),
             unfenced: Vec::new(),
             answered: Time::ZERO,
-            caution: Duration::ZERO,
-            convicted: None,
+            extra_timeout: Duration::ZERO,
+            last_silent: None,
             actions: VecDeque::new(),
         }
     }
@@ -114,14 +120,15 @@ impl<T> Initiator<T> {
         self.dispatch(now);
         if std::mem::take(&mut self.replan) {
             self.dial(now);
-            self.count_crowds();
+            self.count_rail_sharers();
         }
     }
 
     /// Acts on the passing of time, and advances. `path_works` asks whether the network has acknowledged everything
     /// sent on a lane, or has bytes waiting on it.
     pub fn tick(&mut self, now: Time, path_works: impl FnMut(LaneId) -> bool) {
-        self.put_off_idle_deadlines(now);
+        self.idle.put_off_deadlines(now, &mut self.lanes, &mut self.transfers);
+        self.resume_stalled(now);
         self.expire_transfers(now);
         self.examine_lanes(now, path_works);
         self.tend_pairs(now);
@@ -169,7 +176,8 @@ impl<T> Initiator<T> {
     ) -> Result<Delivery, WireError> {
         let unasked = WireError::Malformed("reply to no request");
         let lane = self.lane_mut(lane).ok_or(unasked.clone())?;
-        let (pair, flight) = (lane.pair, lane.land(now, id).ok_or(unasked)?);
+        let pair = lane.pair;
+        let flight = lane.land(now, id).ok_or(unasked)?;
         if let (Some((transfer, _)), Status::Ok) = (flight.transfer, reply.status) {
             lane.delivered = true;
             self.idle.note_progress(transfer);
@@ -184,8 +192,8 @@ impl<T> Initiator<T> {
         }
         let delivery = Delivery { writes: flight.op.changes_target(), bytes, took: now.saturating_sub(flight.sent_at) };
         match (flight.transfer, flight.op) {
-            (Some((transfer, _)), op) => self.update(now, transfer, |transfer| {
-                transfer.out -= 1;
+            (Some((transfer, _)), op) => self.update_live(now, transfer, |transfer| {
+                transfer.release();
                 transfer.answered(op, reply, body);
             }),
             (None, Op::Fence(fenced)) => self.fenced(now, fenced, reply, body),
@@ -194,10 +202,26 @@ impl<T> Initiator<T> {
         Ok(delivery)
     }
 
+    /// A lane has taken request `id` and will send none of it, since its source or that of the write that it is chained
+    /// to could not be loaded. It counts as refused with this status.
+    pub fn withdraw(&mut self, now: Time, lane: LaneId, id: u64, status: Status) {
+        let flight = self.lane_mut(lane).and_then(|lane| lane.withdraw(id)).expect("the lane had taken the request");
+        let (transfer, _) = flight.transfer.expect("only a transfer's requests have sources");
+        self.update_live(now, transfer, |transfer| {
+            transfer.release();
+            transfer.answered(flight.op, Reply::refusal(status, 0), &[]);
+        });
+    }
+
     /// How many requests of transfers a lane has yet to answer.
     pub fn unanswered(&self, lane: LaneId) -> usize {
         let flights = self.position(lane).into_iter().flat_map(|at| &self.lanes[at].flights);
         flights.filter(|flight| flight.transfer.is_some()).count()
+    }
+
+    /// The last tick that found progress in any transfer.
+    pub fn progressed_at(&self) -> Time {
+        self.idle.progressed_at
     }
 
     /// How many transfers are under way.
@@ -231,7 +255,7 @@ impl<T> Initiator<T> {
     pub fn faulted(&mut self, now: Time, lane: LaneId, id: u64, status: Status) {
         let flight = self.lane_mut(lane).and_then(|lane| lane.flights.iter().find(|flight| flight.id == id));
         if let Some((transfer, _)) = flight.and_then(|flight| flight.transfer) {
-            self.update(now, transfer, |transfer| transfer.fail(Cause::Refused(status, 0)));
+            self.update_live(now, transfer, |transfer| transfer.fail(Cause::Refused(status, 0)));
         }
     }
 
@@ -239,9 +263,8 @@ impl<T> Initiator<T> {
     pub fn stored_up_to(&mut self, lane: LaneId, id: u64) {
         let Some(at) = self.position(lane) else { return };
         for flight in self.lanes[at].flights.iter().take_while(|flight| flight.id <= id) {
-            if let (Some((transfer, _)), Op::Read(slice)) = (flight.transfer, &flight.op)
-                && let Some(transfer) = self.transfers.get_mut(&transfer)
-            {
+            if let (Some((transfer, _)), Op::Read(slice)) = (flight.transfer, &flight.op) {
+                let transfer = self.transfers.get_mut(&transfer).expect("a transfer outlives its requests");
                 transfer.unconfirmed.add(slice);
             }
         }

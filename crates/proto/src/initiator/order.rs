@@ -30,15 +30,15 @@ impl Sequence {
     }
 
     /// A transfer has ended, perhaps with a failure that those after it must hear of. One that was stopped while it
-    /// waited hands on its duties. `next` gives the id of the transfer after it.
+    /// waited passes its barrier and its failure on. `next` gives the id of the transfer after it.
     pub fn ended(&mut self, id: TransferId, failure: Option<&Cause>, next: impl FnOnce() -> TransferId) {
         if self.barriers.remove(&id) {
             self.barriers.insert(next());
         }
         let failure = failure.map(|cause| if let Cause::EarlierFailed(first) = cause { first } else { cause });
         if let Some(cause) = self.release(id).or_else(|| failure.cloned()) {
-            let heir = self.waiting.range_mut(id..).next().map_or(&mut self.unreported, |(_, earlier)| earlier);
-            heir.get_or_insert(cause);
+            let successor = self.waiting.range_mut(id..).next().map_or(&mut self.unreported, |(_, earlier)| earlier);
+            successor.get_or_insert(cause);
         }
     }
 

@@ -12,9 +12,9 @@ const MIN_WINDOW: u64 = 2 * MIN_SLICE;
 const MAX_WINDOW: u64 = 256 << 20;
 const FIRST_WINDOW: f64 = (64 << 10) as f64;
 /// Seconds of delivery that a window holds beyond its round trip. It must ride out the scheduler's hiccups.
-const QUEUE: f64 = 0.004;
-/// Seconds of busy time over which the rate is averaged. Shapers pass bursts that a shorter memory would believe.
-const MEMORY: f64 = 0.025;
+const QUEUE_SECONDS: f64 = 0.004;
+/// Seconds of busy time over which the rate is averaged. Shapers pass bursts that would distort a shorter average.
+const AVERAGING_SECONDS: f64 = 0.025;
 
 #[derive(Debug)]
 pub(super) struct Pace {
@@ -22,7 +22,7 @@ pub(super) struct Pace {
     delivered: f64,
     busy: f64,
     /// The last delivery, or when the lane last left idleness.
-    mark: Time,
+    busy_since: Time,
     /// The shortest round trip seen, or a guess until one has been `measured`.
     pub round_trip: Duration,
     measured: bool,
@@ -32,30 +32,42 @@ pub(super) struct Pace {
 impl Pace {
     /// The window then grows by what is delivered, as in a slow start.
     pub fn new(round_trip: Duration) -> Self {
-        Self { delivered: FIRST_WINDOW, busy: QUEUE, mark: Time::ZERO, round_trip, measured: false, in_flight: 0 }
+        Self {
+            delivered: FIRST_WINDOW,
+            busy: QUEUE_SECONDS,
+            busy_since: Time::ZERO,
+            round_trip,
+            measured: false,
+            in_flight: 0,
+        }
     }
 
     pub fn sent(&mut self, now: Time, bytes: u64) {
         if self.in_flight == 0 {
-            self.mark = now;
+            self.busy_since = now;
         }
         self.in_flight += bytes;
     }
 
     pub fn answered(&mut self, now: Time, sent_at: Time, bytes: u64) {
-        let shortest = if std::mem::replace(&mut self.measured, true) { self.round_trip } else { Duration::MAX };
-        self.round_trip = shortest.min(now.saturating_sub(sent_at));
+        let sample = now.saturating_sub(sent_at);
+        self.round_trip = if self.measured { self.round_trip.min(sample) } else { sample };
+        self.measured = true;
         // With next to nothing in flight, the time taken shows the round trip and not the rate.
         if bytes > 0 && self.in_flight >= MIN_SLICE {
-            let took = now.saturating_sub(self.mark).as_secs_f64().min(2.0 * MEMORY);
-            let fade = MEMORY / (MEMORY + took);
+            let took = now.saturating_sub(self.busy_since).as_secs_f64().min(2.0 * AVERAGING_SECONDS);
+            let fade = AVERAGING_SECONDS / (AVERAGING_SECONDS + took);
             self.delivered = self.delivered * fade + bytes as f64;
             self.busy = self.busy * fade + took;
         }
         if bytes > 0 {
-            self.mark = now;
+            self.busy_since = now;
             self.in_flight -= bytes;
         }
+    }
+
+    pub fn withdrawn(&mut self, bytes: u64) {
+        self.in_flight -= bytes;
     }
 
     /// Bytes a second.
@@ -64,7 +76,7 @@ impl Pace {
     }
 
     pub fn window(&self) -> u64 {
-        let seconds = QUEUE + 1.5 * self.round_trip.as_secs_f64();
+        let seconds = QUEUE_SECONDS + 1.5 * self.round_trip.as_secs_f64();
         ((self.rate() * seconds) as u64).clamp(MIN_WINDOW, MAX_WINDOW)
     }
 

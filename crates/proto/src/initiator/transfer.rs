@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::job::{Cause, Effect, Job, Op, Order, Outcome, Output, Work};
 use super::lane::Class;
+use super::submission::{Cause, Effect, Order, Outcome, Output, Submission, Work};
 use super::unconfirmed::Unconfirmed;
 use crate::slice::{ALWAYS_COPIED, Ranges, Slice};
-use crate::wire::{AtomicOp, Place, Reply, Status};
+use crate::wire::{AtomicOp, Op, Place, Reply, Status};
 use crate::{LaneId, Time};
 
 /// A transfer up to this size is small, and is not spread over lanes.
@@ -18,7 +18,7 @@ pub(super) struct Transfer<T> {
     /// `Any` once nothing before it holds it back.
     pub order: Order,
     pub is_flush: bool,
-    pub unhurried: bool,
+    pub delay_ack: bool,
     /// The queue that it stands in.
     pub queued: Option<Class>,
     pub deadline: Time,
@@ -36,7 +36,7 @@ pub(super) struct Transfer<T> {
     trailing: Vec<Slice>,
     signal: Option<AtomicOp>,
     notification: Option<Arc<[u8]>>,
-    /// Requests on lanes that can still touch local memory.
+    /// Requests on lanes, and work that the engine has begun, that can still touch local memory.
     pub out: usize,
     /// The lane that took the first of them.
     pub lane: Option<LaneId>,
@@ -44,6 +44,8 @@ pub(super) struct Transfer<T> {
     pub unfenced: usize,
     output: Output,
     effect: Effect,
+    /// A file or GPU at either end has stopped answering, so it sends nothing until it is resumed.
+    pub stalled: bool,
     /// A failure that no further reply can undo.
     failure: Option<Cause>,
     /// Why and when it was told to stop. It still succeeds if nothing was left to send.
@@ -53,9 +55,9 @@ pub(super) struct Transfer<T> {
 }
 
 impl<T> Transfer<T> {
-    pub fn new(job: Job, token: T) -> Self {
-        let writes = matches!(job.work, Work::Write(_));
-        let (uncut, query) = match job.work {
+    pub fn new(submission: Submission, token: T) -> Self {
+        let writes = matches!(submission.work, Work::Write(_));
+        let (uncut, query) = match submission.work {
             Work::Write(ranges) | Work::Read(ranges) => (Some(Slice::whole(ranges)), None),
             Work::Ping => (None, Some(Op::Ping)),
             Work::List(from) => (None, Some(Op::List(from))),
@@ -63,28 +65,29 @@ impl<T> Transfer<T> {
         };
         Self {
             token,
-            order: job.order,
-            is_flush: job.order == Order::Flush,
-            unhurried: job.unhurried,
+            order: submission.order,
+            is_flush: submission.order == Order::Flush,
+            delay_ack: submission.delay_ack,
             queued: None,
-            deadline: job.deadline,
+            deadline: submission.deadline,
             bytes: uncut.as_ref().map_or(0, Slice::bytes),
-            places: job.places,
+            places: submission.places,
             writes,
-            changes_target: writes || job.signal.is_some() || job.notification.is_some(),
+            changes_target: writes || submission.signal.is_some() || submission.notification.is_some(),
             uncut: uncut.filter(|slice| slice.bytes() > 0),
             retries: Vec::new(),
             query,
             unconfirmed: Unconfirmed::default(),
-            trailing: job.trailer.iter().cloned().map(Slice::whole).filter(|slice| slice.bytes() > 0).collect(),
-            trailer: job.trailer,
-            signal: job.signal,
-            notification: job.notification,
+            trailing: submission.trailer.iter().cloned().map(Slice::whole).filter(|slice| slice.bytes() > 0).collect(),
+            trailer: submission.trailer,
+            signal: submission.signal,
+            notification: submission.notification,
             out: 0,
             lane: None,
             unfenced: 0,
             output: Output::default(),
             effect: Effect::Untouched,
+            stalled: false,
             failure: None,
             stop: None,
             abandoned: false,
@@ -96,8 +99,13 @@ impl<T> Transfer<T> {
         self.bytes == 0 && self.changes_target
     }
 
-    pub fn is_doomed(&self) -> bool {
+    pub fn is_failing(&self) -> bool {
         self.failure.is_some() || self.stop.is_some()
+    }
+
+    /// One of the things counted in `out` can no longer touch local memory.
+    pub fn release(&mut self) {
+        self.out = self.out.checked_sub(1).expect("a transfer is released only as often as it was held");
     }
 
     pub fn fail(&mut self, cause: Cause) {
@@ -117,7 +125,7 @@ impl<T> Transfer<T> {
     /// The class of the request that it could send now. Its steps follow its data one by one.
     pub fn ready(&self) -> Option<Class> {
         match self.next_bytes() {
-            _ if self.is_doomed() => None,
+            _ if self.is_failing() || self.stalled => None,
             0 => (self.out + self.unfenced == 0 && self.has_steps()).then_some(Class::Small),
             _ => Some(if self.bytes <= SMALL { Class::Small } else { Class::Bulk }),
         }
@@ -153,7 +161,9 @@ impl<T> Transfer<T> {
             self.unconfirmed.next_request()
         } else if let Some(mut rest) = self.trailing.pop() {
             let slice = rest.split_front(ALWAYS_COPIED);
-            self.trailing.extend((rest.bytes() > 0).then_some(rest));
+            if rest.bytes() > 0 {
+                self.trailing.push(rest);
+            }
             Op::Read(slice)
         } else {
             let query = self.query.take();
@@ -191,6 +201,15 @@ impl<T> Transfer<T> {
             (Status::Ok, Op::List(_)) => self.output.body = body.to_vec(),
             (Status::Ok, _) => {}
             (Status::Interrupted, op @ (Op::Write(_) | Op::Read(_))) => self.put_back(op),
+            (Status::Stalled, op @ (Op::Write(_) | Op::Read(_))) => {
+                if reply.touched && op.changes_target() {
+                    self.effect = Effect::Unknown;
+                }
+                self.stalled = true;
+                self.put_back(op);
+            }
+            // The request before it has failed the transfer already, or else is to be sent again too.
+            (Status::Skipped, op) => self.put_back(op),
             (status, _) => self.fail(Cause::Refused(status, reply.value)),
         }
     }
@@ -212,6 +231,7 @@ impl<T> Transfer<T> {
 
     /// Ends it. Only a transfer that is complete and `sure` succeeds.
     pub fn end(self, sure: bool) -> (T, Outcome) {
+        assert_eq!(self.out, 0, "a transfer ended while its local memory was in use");
         if sure && self.is_complete() {
             return (self.token, Ok(self.output));
         }

@@ -5,9 +5,9 @@
 
 use std::collections::BTreeSet;
 
-use super::Op;
 use crate::RegionId;
 use crate::slice::{MAX_SLICE_RANGES, Slice};
+use crate::wire::Op;
 
 /// A long read confirms as it goes, so that its failure never has much more than this to zero.
 const CONFIRM_AFTER: u64 = 64 << 20;
@@ -34,6 +34,10 @@ impl Unconfirmed {
         }
         self.landed.push(slice.clone());
         self.landed_bytes += slice.bytes();
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.landed.is_empty() && self.asked.is_empty()
     }
 
     pub fn has_request(&self) -> bool {

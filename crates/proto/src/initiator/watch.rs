@@ -1,27 +1,28 @@
 //! Tells a dead lane from a slow one, a paused peer and a busy CPU.
 //!
-//! A lane that is silent for longer than its own gaps explain comes under doubt, and every lane is pinged. An answer on
-//! a sibling convicts it, unless the network shows that its path works. With no answer anywhere the peer may only be
-//! paused, so the lane gets far longer. A wrong conviction costs a fence and a dial, never correctness.
+//! A lane that is silent for longer than its own gaps explain becomes suspect, and every lane is pinged. If a sibling
+//! answers, the lane is dead, unless the network shows that its path works. With no answer anywhere the peer may only be
+//! paused, so the lane gets far longer. Closing a lane by mistake costs a fence and a dial, never correctness.
 
 use std::time::Duration;
 
 use crate::Time;
 
-const PATIENCE: Duration = Duration::from_millis(20);
-const MOST_PATIENCE: Duration = Duration::from_secs(1);
+/// The silence after which a lane is suspect, unless it has had longer gaps lately.
+const SHORTEST_TIMEOUT: Duration = Duration::from_millis(20);
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(1);
 /// A peer that wakes may answer a sibling just before the lane itself.
 const GRACE: Duration = Duration::from_millis(8);
 /// With no sibling to ask, a new connection is the probe. It also escapes TCP's long retransmission back-off.
-const ALONE: Duration = Duration::from_secs(1);
-/// A middlebox can acknowledge what it never delivers, so a working path excuses silence only this long.
-const EXCUSE: Duration = Duration::from_secs(5);
+const WITHOUT_SIBLING: Duration = Duration::from_secs(1);
+/// A middlebox can acknowledge what it never delivers, so a working path explains silence only this long.
+const LONGEST_SILENCE: Duration = Duration::from_secs(5);
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Finding {
     Nothing,
     /// Ping every lane.
-    Doubt,
+    Suspect,
     Dead,
 }
 
@@ -32,16 +33,23 @@ pub(super) struct Watch {
     /// The longest recent silence that ended well.
     gap: Duration,
     /// When its path was last seen to work in this silence.
-    excused: Option<Time>,
-    doubted: Option<Time>,
+    path_worked_at: Option<Time>,
+    suspected_at: Option<Time>,
     sibling_answered: Option<Time>,
     /// It has been pinged, and has said nothing since.
-    pub on_trial: bool,
+    pub suspect: bool,
 }
 
 impl Watch {
     pub fn new(now: Time) -> Self {
-        Self { heard: now, gap: Duration::ZERO, excused: None, doubted: None, sibling_answered: None, on_trial: false }
+        Self {
+            heard: now,
+            gap: Duration::ZERO,
+            path_worked_at: None,
+            suspected_at: None,
+            sibling_answered: None,
+            suspect: false,
+        }
     }
 
     /// The lane was idle and now awaits a reply.
@@ -51,40 +59,43 @@ impl Watch {
 
     pub fn heard(&mut self, now: Time) {
         let silence = now.saturating_sub(self.heard);
-        // One long pause of the peer must not dull the watch, so the gap at most doubles each time.
-        let gap = (self.gap - self.gap / 8).max(silence.min(PATIENCE.max(2 * self.gap)));
+        // One long pause of the peer must not hide later failures, so the gap at most doubles each time.
+        let gap = (self.gap - self.gap / 8).max(silence.min(SHORTEST_TIMEOUT.max(2 * self.gap)));
         *self = Self { gap, ..Self::new(now) };
     }
 
     /// Examines a lane that awaits a reply. `answered` is when the latest request that any lane has answered was sent,
-    /// and `caution` is extra patience after wrong convictions.
+    /// and `extra_timeout` is added after lanes were closed by mistake.
     pub fn examine(
         &mut self,
         now: Time,
         round_trip: Duration,
-        caution: Duration,
+        extra_timeout: Duration,
         answered: Time,
         path_works: impl FnOnce() -> bool,
     ) -> Finding {
         let silence = now.saturating_sub(self.heard);
-        let patience = (PATIENCE.max(self.gap * 3 / 2) + caution).min(MOST_PATIENCE) + 4 * round_trip;
-        let Some(doubted) = self.doubted else {
-            // Each excuse doubles the wait, so a paused peer gets few pings.
-            let due = self.excused.map_or(patience, |excused| 2 * excused.saturating_sub(self.heard));
-            self.doubted = (silence >= due).then_some(now);
-            return if self.doubted.is_some() { Finding::Doubt } else { Finding::Nothing };
+        let timeout = (SHORTEST_TIMEOUT.max(self.gap * 3 / 2) + extra_timeout).min(LONGEST_TIMEOUT) + 4 * round_trip;
+        let Some(suspected_at) = self.suspected_at else {
+            // Each sign that the path works doubles the wait, so a paused peer gets few pings.
+            let due =
+                self.path_worked_at.map_or(timeout, |path_worked_at| 2 * path_worked_at.saturating_sub(self.heard));
+            self.suspected_at = (silence >= due).then_some(now);
+            return if self.suspected_at.is_some() { Finding::Suspect } else { Finding::Nothing };
         };
-        if answered >= doubted {
+        if answered >= suspected_at {
             self.sibling_answered.get_or_insert(now);
         }
-        let convicted = self.sibling_answered.is_some_and(|at| now >= at + GRACE);
-        if !convicted && now < doubted + ALONE + 4 * round_trip {
+        let others_answer = self.sibling_answered.is_some_and(|at| now >= at + GRACE);
+        if !others_answer && now < suspected_at + WITHOUT_SIBLING + 4 * round_trip {
             return Finding::Nothing;
         }
-        if (convicted && silence >= EXCUSE && self.excused.is_some()) || !path_works() {
+        if (others_answer && silence >= LONGEST_SILENCE && self.path_worked_at.is_some()) || !path_works() {
             return Finding::Dead;
         }
-        (self.excused, self.doubted, self.sibling_answered) = (Some(now), None, None);
+        self.path_worked_at = Some(now);
+        self.suspected_at = None;
+        self.sibling_answered = None;
         Finding::Nothing
     }
 }

@@ -258,8 +258,8 @@ impl Pairing {
         }
     }
 
-    /// For each pair, how many live pairs use the more crowded of its two rails, and at least one.
-    pub fn crowds(&self) -> Vec<u64> {
+    /// For each pair, how many live pairs use the busier of its two rails, and at least one.
+    pub fn rail_sharers(&self) -> Vec<u64> {
         let mut users = vec![0; self.rails];
         self.pairs.iter().filter(|pair| pair.up > 0).flat_map(|pair| pair.ends).flatten().for_each(|it| users[it] += 1);
         self.pairs.iter().map(|pair| pair.ends.map_or(0, |[near, far]| users[near].max(users[far])).max(1)).collect()
@@ -291,7 +291,9 @@ impl Pairing {
     pub fn opened(&mut self, index: usize) {
         self.worked = true;
         let pair = &mut self.pairs[index];
-        (pair.dial, pair.worked, pair.failure) = (None, true, None);
+        pair.dial = None;
+        pair.worked = true;
+        pair.failure = None;
         pair.up += 1;
     }
 
@@ -318,7 +320,7 @@ impl Pairing {
 
     /// Why the peer cannot be reached, once that is known well enough to fail transfers before their deadline:
     /// where it once answered there is now a refusal, or every first try has failed and a first pair was refused.
-    pub fn verdict(&self, now: Time) -> Option<Failure> {
+    pub fn refusal(&self, now: Time) -> Option<Failure> {
         if self.pairs.iter().all(|pair| pair.rank == Rank::Useless) && !self.worked {
             let why = match self.pairs.is_empty() {
                 true => "the two engines have no kind of rail in common",
@@ -346,10 +348,11 @@ impl Pairing {
         Some(Failure::new(failure.kind, format!("{failure} ({place})")))
     }
 
-    /// Forgets refusals, so that the next verdict rests on fresh dials.
-    pub fn forgive(&mut self) {
+    /// Forgets refusals, so that the peer is given up on again only after fresh dials.
+    pub fn forget_refusals(&mut self) {
         for pair in &mut self.pairs {
-            (pair.failure, pair.retry_at) = (None, Time::ZERO);
+            pair.failure = None;
+            pair.retry_at = Time::ZERO;
         }
     }
 }

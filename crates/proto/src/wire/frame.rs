@@ -6,8 +6,7 @@
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::{AtomicOp, WireError, within};
-use crate::initiator::{Op, Request};
+use super::{AtomicOp, Op, Reply, Request, Status, WireError, within};
 use crate::limits::MAX_FRAME_BYTES;
 use crate::slice::{MAX_SLICE_BYTES, MAX_SLICE_RANGES, Slice};
 use crate::{LaneId, RegionId};
@@ -30,8 +29,8 @@ pub mod kind {
 
 /// The bits of [`Header::flags`].
 pub mod flag {
-    /// The body ends in one [`Loan`](super::Loan) for each extent, in place of a payload.
-    pub const LENT: u8 = 1;
+    /// The body ends in one [`RemoteSpan`](super::RemoteSpan) for each extent, in place of a payload.
+    pub const EXPORTED: u8 = 1;
     /// Skip this request unless the one before it succeeded.
     pub const CHAINED: u8 = 2;
     /// See [`Reply::unconfirmed`](super::Reply::unconfirmed).
@@ -39,7 +38,7 @@ pub mod flag {
     /// See [`Reply::touched`](super::Reply::touched).
     pub const TOUCHED: u8 = 8;
     /// Nobody waits for the reply to this request, so it may go with later ones.
-    pub const UNHURRIED: u8 = 128;
+    pub const DELAY_ACK: u8 = 128;
 }
 
 /// Starts every frame.
@@ -99,11 +98,11 @@ impl Header {
         out[start..start + Self::SIZE].copy_from_slice(self.as_bytes());
     }
 
-    fn carrying(mut self, bytes: u64, loans: &[Loan]) -> Self {
-        if loans.is_empty() {
+    fn carrying(mut self, bytes: u64, exports: &[RemoteSpan]) -> Self {
+        if exports.is_empty() {
             self.payload.set(bytes as u32);
         } else {
-            self.flags |= flag::LENT;
+            self.flags |= flag::EXPORTED;
         }
         self
     }
@@ -119,103 +118,21 @@ pub struct Extent {
     pub len: U32,
 }
 
-/// Where a receiver on the same host, or on a fabric, may pull an extent's bytes from.
+/// An exported span: where in the sender's memory a receiver on the same host, or on a fabric, may pull an extent from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
-pub struct Loan {
+pub struct RemoteSpan {
     /// The region whose mapping or key the receiver was given, or zero for the sender's address space.
     pub mapping: U64,
     /// The offset into that, or the address that the fabric knows it by.
     pub offset: U64,
 }
 
-/// How a request ended.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Status {
-    /// It was carried out.
-    #[default]
-    Ok = 0,
-    /// The region was never registered.
-    UnknownRegion = 2,
-    /// The region has been deregistered.
-    Stale = 3,
-    /// The region's rights forbid it.
-    Denied = 4,
-    /// It reaches past the region's end.
-    OutOfBounds = 5,
-    /// An atomic's word is not aligned.
-    Misaligned = 6,
-    /// The target holds all the notifications that it may.
-    QueueFull = 7,
-    /// Registered memory could not be touched, since it was unmapped or protected.
-    Fault = 8,
-    /// It was chained to a request that failed.
-    Skipped = 9,
-    /// Its lane closed while it was being applied, or its loans could not be pulled. It is to be sent again.
-    Interrupted = 10,
-    /// A read reaches past the end of a region's file.
-    EndOfFile = 11,
-    /// A region's file could not grow.
-    NoSpace = 12,
-    /// A region's file or GPU failed in another way.
-    Device = 13,
-    /// An atomic's word is in a file or on a GPU.
-    NotHostMemory = 14,
-}
-
-impl Status {
-    pub(crate) fn from_code(code: u32) -> Result<Self, WireError> {
-        use Status::*;
-        let all = [
-            Ok,
-            UnknownRegion,
-            Stale,
-            Denied,
-            OutOfBounds,
-            Misaligned,
-            QueueFull,
-            Fault,
-            Skipped,
-            Interrupted,
-            EndOfFile,
-            NoSpace,
-            Device,
-            NotHostMemory,
-        ];
-        all.into_iter().find(|status| *status as u32 == code).ok_or(WireError::Malformed("status"))
-    }
-}
-
-/// The target's answer to a request.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Reply {
-    /// How it ended.
-    pub status: Status,
-    /// An atomic's earlier value, or the region that caused a failure.
-    pub value: u64,
-    /// A read's bytes were sent without a copy, so they may have been fetched after this reply was made.
-    pub unconfirmed: bool,
-    /// A write that failed had already changed some bytes.
-    pub touched: bool,
-}
-
-impl Reply {
-    /// Success, with a value.
-    pub fn ok(value: u64) -> Self {
-        Self { value, ..Self::default() }
-    }
-
-    /// A failure that changed nothing.
-    pub fn refusal(status: Status, region: RegionId) -> Self {
-        Self { status, value: region, ..Self::default() }
-    }
-}
-
 /// A request as the target reads it.
 #[derive(Debug, PartialEq, Eq)]
 pub enum RequestFrame<'a> {
-    /// Store the payload, or what the loans point at, in these extents.
-    Write(&'a [Extent], &'a [Loan]),
+    /// Store the payload, or what the exports point at, in these extents.
+    Write(&'a [Extent], &'a [RemoteSpan]),
     /// Send these extents.
     Read(&'a [Extent]),
     /// Say whether these regions are all still registered.
@@ -233,14 +150,14 @@ pub enum RequestFrame<'a> {
 }
 
 impl<'a> RequestFrame<'a> {
-    /// Appends `request`'s header and body. A write's payload must follow, unless `loans` stand for it.
-    pub fn encode(request: &Request, loans: &[Loan], out: &mut Vec<u8>) {
-        let flags = (u8::from(request.chained) * flag::CHAINED) | (u8::from(request.unhurried) * flag::UNHURRIED);
+    /// Appends `request`'s header and body. A write's payload must follow, unless `exports` stand for it.
+    pub fn encode(request: &Request, exports: &[RemoteSpan], out: &mut Vec<u8>) {
+        let flags = (u8::from(request.chained) * flag::CHAINED) | (u8::from(request.delay_ack) * flag::DELAY_ACK);
         let header = |kind| Header { flags, value: request.settled.into(), ..Header::new(kind, request.id) };
         match &request.op {
-            Op::Write(slice) => header(kind::WRITE).carrying(slice.bytes(), loans).write(out, |out| {
+            Op::Write(slice) => header(kind::WRITE).carrying(slice.bytes(), exports).write(out, |out| {
                 write_extents(slice, out);
-                out.extend_from_slice(loans.as_bytes());
+                out.extend_from_slice(exports.as_bytes());
             }),
             Op::Read(slice) => header(kind::READ).write(out, |out| write_extents(slice, out)),
             Op::Confirm(regions) => {
@@ -259,11 +176,12 @@ impl<'a> RequestFrame<'a> {
         let malformed = WireError::Malformed("request");
         let number = || body.first_chunk().map(|bytes| u64::from_le_bytes(*bytes)).ok_or(malformed.clone());
         let (frame, payload) = match header.kind {
-            kind::WRITE if header.has(flag::LENT) => {
-                let count = body.len() / (size_of::<Extent>() + size_of::<Loan>());
-                let (table, loans) = body.split_at(count * size_of::<Extent>());
-                let loans = <[Loan]>::ref_from_bytes_with_elems(loans, count).map_err(|_| malformed.clone())?;
-                (Self::Write(read_extents(table)?.0, loans), 0)
+            kind::WRITE if header.has(flag::EXPORTED) => {
+                let count = body.len() / (size_of::<Extent>() + size_of::<RemoteSpan>());
+                let (table, exports) = body.split_at(count * size_of::<Extent>());
+                let exports =
+                    <[RemoteSpan]>::ref_from_bytes_with_elems(exports, count).map_err(|_| malformed.clone())?;
+                (Self::Write(read_extents(table)?.0, exports), 0)
             }
             kind::WRITE => read_extents(body).map(|(extents, bytes)| (Self::Write(extents, &[]), bytes))?,
             kind::READ => (Self::Read(read_extents(body)?.0), 0),
@@ -300,8 +218,8 @@ fn read_extents(table: &[u8]) -> Result<(&[Extent], u64), WireError> {
 pub enum ReplyFrame<'a> {
     /// A request has ended. Lists and fences return a body.
     Done(Reply, &'a [u8]),
-    /// A read's bytes: the payload, or these loans if there are any.
-    Data(&'a [Loan]),
+    /// A read's bytes: the payload, or these exports if there are any.
+    Data(&'a [RemoteSpan]),
     /// The target's rails have changed, and this is its new card.
     Card(&'a [u8]),
 }
@@ -315,9 +233,11 @@ impl<'a> ReplyFrame<'a> {
             .write(out, |out| out.extend_from_slice(body));
     }
 
-    /// Appends the start of read `id`'s data. A payload of `bytes` must follow, unless `loans` stand for it.
-    pub fn encode_data(id: u64, bytes: u64, loans: &[Loan], out: &mut Vec<u8>) {
-        Header::new(kind::DATA, id).carrying(bytes, loans).write(out, |out| out.extend_from_slice(loans.as_bytes()));
+    /// Appends the start of read `id`'s data. A payload of `bytes` must follow, unless `exports` stand for it.
+    pub fn encode_data(id: u64, bytes: u64, exports: &[RemoteSpan], out: &mut Vec<u8>) {
+        Header::new(kind::DATA, id)
+            .carrying(bytes, exports)
+            .write(out, |out| out.extend_from_slice(exports.as_bytes()));
     }
 
     /// Appends a new card.
@@ -329,7 +249,7 @@ impl<'a> ReplyFrame<'a> {
     pub fn decode(header: &Header, body: &'a [u8]) -> Result<Self, WireError> {
         let malformed = WireError::Malformed("reply");
         match header.kind {
-            kind::DATA if !header.has(flag::LENT) => Ok(Self::Data(&[])),
+            kind::DATA if !header.has(flag::EXPORTED) => Ok(Self::Data(&[])),
             kind::DONE | kind::DATA | kind::CARD if header.payload != 0 => Err(malformed),
             kind::DATA => FromBytes::ref_from_bytes(body).map(Self::Data).map_err(|_| malformed),
             kind::DONE => {

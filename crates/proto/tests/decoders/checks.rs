@@ -65,9 +65,9 @@ pub fn request(bytes: &[u8]) {
         let payload = match RequestFrame::decode(&header, body) {
             Err(_) => continue,
             Ok(RequestFrame::Write(extents, [])) => bytes_within_limits(extents),
-            Ok(RequestFrame::Write(extents, loans)) => {
+            Ok(RequestFrame::Write(extents, exports)) => {
                 bytes_within_limits(extents);
-                assert_eq!(extents.len(), loans.len());
+                assert_eq!(extents.len(), exports.len());
                 0
             }
             Ok(RequestFrame::Read(extents)) => {
@@ -91,8 +91,8 @@ pub fn reply(bytes: &[u8]) {
         let Ok(frame) = ReplyFrame::decode(&header, body) else { continue };
         match frame {
             ReplyFrame::Done(reply, body) => ReplyFrame::encode_done(header.id.get(), reply, body, &mut again),
-            ReplyFrame::Data(loans) => {
-                ReplyFrame::encode_data(header.id.get(), header.payload.get().into(), loans, &mut again);
+            ReplyFrame::Data(exports) => {
+                ReplyFrame::encode_data(header.id.get(), header.payload.get().into(), exports, &mut again);
             }
             ReplyFrame::Card(card) => ReplyFrame::encode_card(card, &mut again),
         }
@@ -114,7 +114,9 @@ pub fn handshake(bytes: &[u8]) {
             assert_eq!(message_size(&hello), Ok(Some(hello.len())));
         }
         match listener.welcome(me, b"card", bytes) {
-            Ok((guest, _)) => assert!(token.is_none() && guest.name.len() <= MAX_NAME_BYTES && guest.lane != Some(0)),
+            Ok((admitted, _)) => {
+                assert!(token.is_none() && admitted.name.len() <= MAX_NAME_BYTES && admitted.lane != Some(0))
+            }
             Err(failure) => assert!(message_size(&Listener::refusal(&failure)).is_ok()),
         }
         let (dialler, _) = Dialler::hello(me, [2; 16], None, &greeting).expect("our own greeting");

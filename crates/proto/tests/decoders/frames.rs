@@ -2,18 +2,19 @@
 
 use std::sync::Arc;
 
-use polyrail_proto::initiator::{Op, Request};
 use polyrail_proto::limits::{MAX_FRAME_BYTES, MAX_NOTIFICATION_BYTES};
 use polyrail_proto::slice::{MAX_SLICE_BYTES, MAX_SLICE_RANGES, Range, Ranges, Slice};
 use polyrail_proto::wire::{
-    AtomicKind, AtomicOp, Extent, Header, Loan, Reply, ReplyFrame, RequestFrame, Status, WireError, flag, kind,
+    AtomicKind, AtomicOp, Extent, Header, Op, RemoteSpan, Reply, ReplyFrame, Request, RequestFrame, Status, WireError,
+    flag, kind,
 };
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 
+use crate::checks;
 use crate::noise::{is_too_large, noise};
-use crate::{checks, seeded::seeded};
+use crate::seeded::seeded;
 
 /// Ranges of these regions, offsets and lengths, none of which merge.
 fn slice(extents: impl IntoIterator<Item = (u64, u64, u64)>) -> Slice {
@@ -66,6 +67,7 @@ pub fn reply() -> impl Strategy<Value = Reply> {
         NoSpace,
         Device,
         NotHostMemory,
+        Stalled,
     ];
     let status = select([&[Ok, Skipped, Interrupted][..], &refusals].concat());
     (status, any::<(u64, bool, bool)>()).prop_map(|(status, (value, unconfirmed, touched))| Reply {
@@ -76,13 +78,13 @@ pub fn reply() -> impl Strategy<Value = Reply> {
     })
 }
 
-fn loans(count: usize) -> Vec<Loan> {
-    (0..count as u64).map(|at| Loan { mapping: at.into(), offset: (!at).into() }).collect()
+fn exports(count: usize) -> Vec<RemoteSpan> {
+    (0..count as u64).map(|at| RemoteSpan { mapping: at.into(), offset: (!at).into() }).collect()
 }
 
 fn encode(op: Op) -> Vec<u8> {
     let mut bytes = Vec::new();
-    RequestFrame::encode(&Request { id: 1, settled: 0, chained: false, unhurried: false, op }, &[], &mut bytes);
+    RequestFrame::encode(&Request { id: 1, settled: 0, chained: false, delay_ack: false, op }, &[], &mut bytes);
     bytes
 }
 
@@ -106,17 +108,17 @@ proptest! {
     #![proptest_config(seeded(1000))]
 
     #[test]
-    fn requests(op in op(), id: u64, settled: u64, chained: bool, unhurried: bool, lent: bool, noise in noise()) {
+    fn requests(op in op(), id: u64, settled: u64, chained: bool, delay_ack: bool, exported: bool, noise in noise()) {
         let (table, payload) = match &op {
-            Op::Write(slice) => (extents(slice), if lent { 0 } else { slice.bytes() }),
+            Op::Write(slice) => (extents(slice), if exported { 0 } else { slice.bytes() }),
             Op::Read(slice) => (extents(slice), 0),
             _ => (Vec::new(), 0),
         };
-        let loans = loans(if lent && matches!(op, Op::Write(_)) { table.len() } else { 0 });
+        let exports = exports(if exported && matches!(op, Op::Write(_)) { table.len() } else { 0 });
         let confirmed = if let Op::Confirm(regions) = &op { &regions[..] } else { &[] };
         let regions: Vec<_> = confirmed.iter().map(|region| (*region).into()).collect();
         let expected = match &op {
-            Op::Write(_) => RequestFrame::Write(&table, &loans),
+            Op::Write(_) => RequestFrame::Write(&table, &exports),
             Op::Read(_) => RequestFrame::Read(&table),
             Op::Confirm(_) => RequestFrame::Confirm(&regions),
             Op::Atomic(op) => RequestFrame::Atomic(*op),
@@ -126,11 +128,11 @@ proptest! {
             Op::Fence(lane) => RequestFrame::Fence(*lane),
         };
         let mut out = b"earlier".to_vec();
-        RequestFrame::encode(&Request { id, settled, chained, unhurried, op: op.clone() }, &loans, &mut out);
+        RequestFrame::encode(&Request { id, settled, chained, delay_ack, op: op.clone() }, &exports, &mut out);
         let bytes = out.strip_prefix(b"earlier").unwrap();
         let (mut header, body) = split(bytes);
         prop_assert_eq!((header.id.get(), header.value.get(), header.has(flag::CHAINED)), (id, settled, chained));
-        prop_assert_eq!(header.has(flag::UNHURRIED), unhurried);
+        prop_assert_eq!(header.has(flag::DELAY_ACK), delay_ack);
         prop_assert_eq!(u64::from(header.payload.get()), payload);
         prop_assert_eq!(&RequestFrame::decode(&header, body).unwrap(), &expected);
         noise.assail(bytes, checks::request);
@@ -147,14 +149,14 @@ proptest! {
         size in 0..=MAX_SLICE_BYTES,
         noise in noise(),
     ) {
-        let loans = loans(body.len() % 4);
+        let exports = exports(body.len() % 4);
         let mut frames: [Vec<u8>; 3] = Default::default();
         ReplyFrame::encode_done(id, reply, &body, &mut frames[0]);
-        ReplyFrame::encode_data(id, size, &loans, &mut frames[1]);
+        ReplyFrame::encode_data(id, size, &exports, &mut frames[1]);
         ReplyFrame::encode_card(&body, &mut frames[2]);
         let expected = [
             (ReplyFrame::Done(reply, &body), id, 0),
-            (ReplyFrame::Data(&loans), id, if loans.is_empty() { size } else { 0 }),
+            (ReplyFrame::Data(&exports), id, if exports.is_empty() { size } else { 0 }),
             (ReplyFrame::Card(&body), 0, 0),
         ];
         for (bytes, expected) in frames.iter().zip(expected) {
@@ -208,7 +210,7 @@ fn frames_keep_to_their_limits() {
 fn the_layout_is_fixed() {
     let mut bytes = Vec::new();
     let op = Op::Write(slice([(3, 4, 5)]));
-    RequestFrame::encode(&Request { id: 7, settled: 6, chained: true, unhurried: false, op }, &[], &mut bytes);
+    RequestFrame::encode(&Request { id: 7, settled: 6, chained: true, delay_ack: false, op }, &[], &mut bytes);
     let header = [[1, 2, 0, 0, 20, 0, 0, 0], [5, 0, 0, 0, 0, 0, 0, 0], 7u64.to_le_bytes(), 6u64.to_le_bytes()];
     let extent = [&3u64.to_le_bytes()[..], &4u64.to_le_bytes(), &5u32.to_le_bytes()].concat();
     assert_eq!(bytes, [header.as_flattened(), &extent].concat());

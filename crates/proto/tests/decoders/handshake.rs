@@ -1,6 +1,6 @@
 //! The handshake, with and without tokens.
 
-use polyrail_proto::handshake::{Dialler, Guest, Identity, Listener, message_size};
+use polyrail_proto::handshake::{Admitted, Dialler, Identity, Listener, message_size};
 use polyrail_proto::limits::MAX_NAME_BYTES;
 use polyrail_proto::pairing::{Failure, FailureKind};
 use polyrail_proto::wire::{Card, VERSION};
@@ -34,7 +34,7 @@ impl Exchange {
         Self { listener, dialler, greeting, hello }
     }
 
-    fn welcome(&self, hello: &[u8]) -> Result<(Guest, Vec<u8>), Failure> {
+    fn welcome(&self, hello: &[u8]) -> Result<(Admitted, Vec<u8>), Failure> {
         self.listener.welcome(LISTENER, &plain_card(LISTENER.incarnation), hello)
     }
 }
@@ -76,9 +76,9 @@ proptest! {
         let (listener, greeting) = Listener::greet(listening, nonces[0]);
         let wanted = lane.map(|lane| (lane, card.incarnation));
         let (dialler, hello) = Dialler::hello(dialling, nonces[1], wanted, &carry(greeting)).unwrap();
-        let (guest, welcome) = listener.welcome(listening, &card.encode(), &carry(hello)).unwrap();
+        let (admitted, welcome) = listener.welcome(listening, &card.encode(), &carry(hello)).unwrap();
         prop_assert_eq!(dialler.finish(dialling, &carry(welcome)), Ok(card));
-        prop_assert_eq!(guest, Guest { name, incarnation: DIALLER.incarnation, lane });
+        prop_assert_eq!(admitted, Admitted { name, incarnation: DIALLER.incarnation, lane });
     }
 }
 

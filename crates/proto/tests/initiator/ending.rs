@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use polyrail_proto::initiator::{Cause, Effect, Job, Op, Order, Output, Work};
+use polyrail_proto::initiator::{Cause, Effect, Order, Output, Submission, Work};
 use polyrail_proto::pairing::{Failure, FailureKind};
-use polyrail_proto::wire::{Reply, Status};
+use polyrail_proto::wire::{Op, Reply, Status};
 
 use crate::rig::{Answer, Rig, range, write};
 
@@ -88,7 +88,7 @@ fn a_later_initiator_writes_only_after_the_fence_that_an_earlier_one_owed() {
 #[test]
 fn a_long_read_that_fails_zeroes_what_landed_since_its_last_confirmation_and_no_more() {
     let mut rig = Rig::with_rails([1, 1]);
-    rig.submit("read", Job { work: Work::Read(range(1 << 30)), ..write(0, Order::Any) });
+    rig.submit("read", Submission { work: Work::Read(range(1 << 30)), ..write(0, Order::Any) });
     let (mut landed, mut confirmed) = (0, 0);
     // Each request, with how much had landed when it was sent.
     let mut waiting = VecDeque::new();

@@ -3,13 +3,13 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use polyrail_proto::initiator::{Cause, Job, Op, Order, Output, Work};
-use polyrail_proto::wire::Reply;
+use polyrail_proto::initiator::{Cause, Order, Output, Submission, Work};
+use polyrail_proto::wire::{Op, Reply};
 
 use crate::rig::{Rig, range, write};
 
-fn patient(job: Job) -> Job {
-    Job { idle_timeout: Some(Duration::from_secs(1)), ..job }
+fn patient(submission: Submission) -> Submission {
+    Submission { idle_timeout: Some(Duration::from_secs(1)), ..submission }
 }
 
 /// Answers one write every 600 ms, and pings at once, until no transfer is left.
@@ -64,7 +64,7 @@ fn the_idle_timeout_runs_from_the_last_reply() {
 #[test]
 fn bytes_of_a_read_count_before_its_slice_is_whole() {
     let mut rig = Rig::with_rails([1, 1]);
-    rig.submit("read", patient(Job { work: Work::Read(range(60 << 10)), ..Job::default() }));
+    rig.submit("read", patient(Submission { work: Work::Read(range(60 << 10)), ..Submission::default() }));
     let sent = rig.sent();
     for _ in 0..10 {
         pass(&mut rig, 400);

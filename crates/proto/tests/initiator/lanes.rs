@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use fastrand::Rng;
-use polyrail_proto::initiator::{Initiator, Op, Order};
+use polyrail_proto::initiator::{Initiator, Order};
 use polyrail_proto::pairing::{Route, Topology, overlaps};
-use polyrail_proto::wire::{RailInfo, Transport};
+use polyrail_proto::wire::{Op, RailInfo, Transport};
 
 use crate::fabric::{Fabric, WIRINGS, Wiring, ends};
 use crate::rig::{Answer, Rig, write};

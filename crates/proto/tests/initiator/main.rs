@@ -8,3 +8,4 @@ mod lanes;
 mod order;
 mod places;
 mod rig;
+mod stalls;

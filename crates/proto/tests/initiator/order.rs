@@ -1,15 +1,15 @@
 //! Ordered transfers, flushes, and the steps that follow data.
 
 use polyrail_proto::LaneId;
-use polyrail_proto::initiator::{Cause, Effect, Job, Op, Order, Outcome, Work};
+use polyrail_proto::initiator::{Cause, Effect, Order, Outcome, Submission, Work};
 use polyrail_proto::pairing::{Failure, FailureKind};
 use polyrail_proto::slice::ALWAYS_COPIED;
-use polyrail_proto::wire::{Reply, Status};
+use polyrail_proto::wire::{Op, Reply, Status};
 
 use crate::rig::{Rig, range, write};
 
-fn flush() -> Job {
-    Job { order: Order::Flush, deadline: write(0, Order::Any).deadline, ..Job::default() }
+fn flush() -> Submission {
+    Submission { order: Order::Flush, deadline: write(0, Order::Any).deadline, ..Submission::default() }
 }
 
 fn failed_by(cause: Cause) -> Outcome {
@@ -28,9 +28,9 @@ fn warm_rig() -> Rig {
 }
 
 /// A read, a trailer of four bytes, and a notification.
-fn trailed_read(bytes: u64) -> Job {
+fn trailed_read(bytes: u64) -> Submission {
     let (work, trailer, notification) = (Work::Read(range(bytes)), Some(range(4)), Some([0].into()));
-    Job { work, trailer, notification, ..write(0, Order::Any) }
+    Submission { work, trailer, notification, ..write(0, Order::Any) }
 }
 
 /// Takes what the lanes have to send, with the length of each read and zero for anything else.
@@ -118,7 +118,7 @@ fn a_cancelled_flush_leaves_its_report_to_the_next() {
 fn a_notification_rides_only_behind_a_write_that_is_copied() {
     let mut rig = warm_rig();
     for (name, bytes, rounds) in [("copied", ALWAYS_COPIED, &[2][..]), ("not copied", ALWAYS_COPIED + 1, &[1, 1])] {
-        rig.submit(name, Job { notification: Some([0].into()), ..write(bytes, Order::Any) });
+        rig.submit(name, Submission { notification: Some([0].into()), ..write(bytes, Order::Any) });
         for requests in rounds {
             let sent = rig.sent();
             assert_eq!(sent.len(), *requests, "{name}");

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use polyrail_proto::initiator::{Job, Order};
+use polyrail_proto::initiator::{Order, Submission};
 use polyrail_proto::wire::{Place, Reply};
 
 use crate::fabric::{Fabric, Wiring, ends};
@@ -26,7 +26,7 @@ fn rig() -> Rig {
 
 /// The pairs of rails that a write first goes out on.
 fn pairs_taken(rig: &mut Rig, bytes: u64, places: [Place; 2]) -> BTreeSet<[usize; 2]> {
-    rig.submit("write", Job { places, ..write(bytes, Order::Any) });
+    rig.submit("write", Submission { places, ..write(bytes, Order::Any) });
     rig.sent().iter().map(|(lane, _)| ends(&rig.lanes[lane])).collect()
 }
 
@@ -56,7 +56,7 @@ fn far_rails_serve_when_the_near_ones_are_gone() {
     let mut fabric = Fabric::new(Wiring::OneSubnet, [&[1000], &[1000]], &mut fastrand::Rng::with_seed(0));
     fabric.rails.iter_mut().flatten().for_each(|rail| rail.place = on_node(1));
     let mut rig = Rig::on(&fabric);
-    rig.submit("write", Job { places: [on_node(0); 2], ..write(8, Order::Any) });
+    rig.submit("write", Submission { places: [on_node(0); 2], ..write(8, Order::Any) });
     let sent = rig.sent();
     rig.reply(&sent, Reply::ok(0));
     assert!(rig.outcomes["write"].is_ok());

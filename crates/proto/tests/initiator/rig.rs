@@ -4,13 +4,15 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use polyrail_proto::initiator::{Action, Initiator, Job, Order, Outcome, Request, TransferId, Work};
+use polyrail_proto::initiator::{Action, Initiator, Order, Outcome, SliceLimits, Submission, TransferId, Work};
 use polyrail_proto::pairing::{Failure, FailureKind, Route, Topology};
 use polyrail_proto::slice::{Range, Ranges, Slice};
-use polyrail_proto::wire::Reply;
+use polyrail_proto::wire::{Reply, Request};
 use polyrail_proto::{LaneId, Time};
 
 use crate::fabric::{Fabric, Wiring, ends};
+
+const FABRIC: SliceLimits = SliceLimits { largest: 4 << 20, efficient: 128 << 10 };
 
 /// What a dial meets.
 #[derive(Clone, Copy)]
@@ -39,8 +41,8 @@ pub fn range(bytes: u64) -> Arc<Ranges> {
     Arc::new(ranges)
 }
 
-pub fn write(bytes: u64, order: Order) -> Job {
-    Job { work: Work::Write(range(bytes)), order, deadline: Duration::from_secs(3600), ..Job::default() }
+pub fn write(bytes: u64, order: Order) -> Submission {
+    Submission { work: Work::Write(range(bytes)), order, deadline: Duration::from_secs(3600), ..Submission::default() }
 }
 
 impl Rig {
@@ -90,7 +92,11 @@ impl Rig {
             Action::Dial(lane, route) => {
                 match (self.answer)(&route) {
                     Answer::Welcome => {
-                        self.initiator.opened(self.now, lane);
+                        self.initiator.opened(
+                            self.now,
+                            lane,
+                            if route.transport.is_fabric() { FABRIC } else { SliceLimits::STREAM },
+                        );
                         self.lanes.insert(lane, route.clone());
                     }
                     Answer::Refusal => self.close(lane, Failure::new(FailureKind::Refused, "connection refused")),
@@ -103,7 +109,10 @@ impl Rig {
                 None => self.close(lane, failure),
             },
             Action::End(name, outcome) => assert!(self.outcomes.insert(name, outcome).is_none(), "{name} ended twice"),
-            Action::Zero(slices) => self.zeroed += slices.iter().map(Slice::bytes).sum::<u64>(),
+            Action::Zero(id, slices) => {
+                self.zeroed += slices.iter().map(Slice::bytes).sum::<u64>();
+                self.initiator.release(self.now, id);
+            }
             Action::Send(_) | Action::Failed(..) | Action::Opened(..) => {}
         }
     }
@@ -119,8 +128,8 @@ impl Rig {
         self.settle();
     }
 
-    pub fn submit(&mut self, name: &'static str, job: Job) -> TransferId {
-        let id = self.initiator.submit(self.now, job, name);
+    pub fn submit(&mut self, name: &'static str, submission: Submission) -> TransferId {
+        let id = self.initiator.submit(self.now, submission, name);
         self.settle();
         id
     }

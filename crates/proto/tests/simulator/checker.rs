@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use polyrail_lab::Violation;
 use polyrail_proto::Time;
-use polyrail_proto::initiator::{Cause, Effect, Job, Op, Order, Outcome, TransferId, Work};
+use polyrail_proto::initiator::{Cause, Effect, Order, Outcome, Submission, TransferId, Work};
+use polyrail_proto::wire::Op;
 
 use crate::memory::{Cell, Content, Place, Token, locate};
 
@@ -17,7 +18,7 @@ pub struct Record {
     /// The incarnation that it is for.
     pub peer: usize,
     pub id: TransferId,
-    pub job: Job,
+    pub submission: Submission,
     /// It asks for something that the target must refuse.
     pub is_flawed: bool,
     /// Its deadline outlasts every fault.
@@ -37,12 +38,12 @@ pub struct Record {
 }
 
 impl Record {
-    pub fn new(peer: usize, job: Job, cells: usize, is_flawed: bool, is_patient: bool) -> Self {
+    pub fn new(peer: usize, submission: Submission, cells: usize, is_flawed: bool, is_patient: bool) -> Self {
         Self {
             peer,
             id: 0,
-            must_end_by: job.deadline + ENDS_WITHIN,
-            job,
+            must_end_by: submission.deadline + ENDS_WITHIN,
+            submission,
             is_flawed,
             is_patient,
             cancelled: None,
@@ -101,7 +102,7 @@ impl Checker {
 
     pub fn submitted(&mut self, record: Record) {
         self.active.insert(self.records.len());
-        if record.job.order == Order::After {
+        if record.submission.order == Order::After {
             self.ordered.insert(self.records.len());
         }
         self.records.push(record);
@@ -139,7 +140,7 @@ impl Checker {
             self.broke(2, format!("transfer {token} sent a request after it had ended"));
         } else if let Some(earlier) = barrier.and_then(|barrier| self.active_before(*barrier)) {
             self.broke(1, format!("transfer {token} started before {earlier} had ended, across an ordered one"));
-        } else if record.job.order == Order::After && self.has_unflushed_failure(token) {
+        } else if record.submission.order == Order::After && self.has_unflushed_failure(token) {
             self.broke(1, format!("ordered transfer {token} started after a failure"));
         }
     }
@@ -152,7 +153,7 @@ impl Checker {
     pub fn has_unflushed_failure(&self, token: Token) -> bool {
         let earlier = self.records[..token].iter().rev().filter(|it| it.peer == self.records[token].peer);
         for record in earlier {
-            match (record.job.order, record.end.as_ref().map(|(outcome, _)| outcome)) {
+            match (record.submission.order, record.end.as_ref().map(|(outcome, _)| outcome)) {
                 (Order::Flush, Some(Ok(_) | Err((Cause::EarlierFailed(_), _)))) => return false,
                 (Order::Any | Order::After, Some(Err(_))) => return true,
                 _ => {}
@@ -219,10 +220,10 @@ impl Checker {
     pub fn notified(&mut self, token: Token, incarnation: usize) {
         self.changed(token, incarnation);
         let record = &mut self.records[token];
-        let stands_alone = matches!(record.job.work, Work::Nothing) && record.job.signal.is_none();
+        let stands_alone = matches!(record.submission.work, Work::Nothing) && record.submission.signal.is_none();
         if std::mem::replace(&mut record.notified, true) {
             self.broke(4, format!("the notification of transfer {token} came twice"));
-        } else if !record.has_all_data() || record.job.signal.is_some() != record.signalled.is_some() {
+        } else if !record.has_all_data() || record.submission.signal.is_some() != record.signalled.is_some() {
             self.broke(4, format!("the notification of transfer {token} came without its data"));
         } else if stands_alone
             && let Some(later) = self.latest_message.insert(incarnation, token).filter(|it| *it > token)

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use polyrail_proto::handshake::{Dialler, Identity};
-use polyrail_proto::initiator::{Action, Initiator, Op};
+use polyrail_proto::initiator::{Action, Initiator, SliceLimits};
 use polyrail_proto::pairing::{Failure, FailureKind, Topology};
 use polyrail_proto::slice::{ALWAYS_COPIED, Slice};
-use polyrail_proto::wire::{Card, Header, ReplyFrame, RequestFrame};
+use polyrail_proto::wire::{Card, Header, Op, ReplyFrame, RequestFrame};
 use polyrail_proto::{LaneId, Time};
 
 use crate::fabric::ends;
@@ -122,11 +122,14 @@ impl World {
                 self.schedule(at, Event::Send(self.engine.links[&lane]));
             }
             Action::Close(lane, failure) => self.start_closing(self.engine.links[&lane], failure),
-            Action::Zero(_) if self.sabotage == Some(Sabotage::FailedReadsKept) => {}
-            Action::Zero(slices) => {
-                for (token, at) in slices.iter().flat_map(addresses).map(locate) {
-                    self.memory.buffers[token][at].content = Content::Blank;
+            Action::Zero(id, slices) => {
+                if self.sabotage != Some(Sabotage::FailedReadsKept) {
+                    for (token, at) in slices.iter().flat_map(addresses).map(locate) {
+                        self.memory.buffers[token][at].content = Content::Blank;
+                    }
                 }
+                self.engine.peers[peer].initiator.release(self.now, id);
+                self.engine.peers[peer].initiator.advance(self.now);
             }
             Action::End(token, outcome) => {
                 self.checker.ended(self.now, token, outcome, &self.memory);
@@ -236,7 +239,7 @@ impl World {
         if let Some(dialler) = self.engine.lanes[link].dialler.take() {
             let card = dialler.finish(DIALLER, message)?;
             self.engine.lanes[link].is_open = true;
-            self.engine.peers[peer].initiator.opened(self.now, lane);
+            self.engine.peers[peer].initiator.opened(self.now, lane, SliceLimits::STREAM);
             self.adopt(peer, card);
         } else {
             self.engine.peers[peer].initiator.heard(self.now, lane);

@@ -5,7 +5,6 @@ use std::time::Duration;
 use polyrail_proto::Time;
 use polyrail_proto::pairing::{Failure, FailureKind};
 use polyrail_proto::slice::ALWAYS_COPIED;
-use polyrail_proto::target::Ledger;
 use polyrail_proto::wire::{RailInfo, Reply, ReplyFrame, Rights, Status};
 
 use crate::network::{Item, Link};
@@ -24,8 +23,10 @@ pub enum Fault {
     Reset,
     /// A fence, or its answer, is held up.
     LostFence,
-    /// A large slice that was lent cannot be pulled.
+    /// A large slice that was exported cannot be pulled.
     FailedPull,
+    /// The target's file or GPU does not answer for a while.
+    StalledDevice,
     /// A write's source cannot be read.
     BadSource,
     Pause,
@@ -38,13 +39,14 @@ pub enum Fault {
 }
 
 /// Each as often as it should be drawn.
-pub const FAULTS: [(Fault, usize); 13] = [
+pub const FAULTS: [(Fault, usize); 14] = [
     (Fault::Cut, 4),
     (Fault::Stall, 6),
     (Fault::StalledReader, 3),
     (Fault::Reset, 4),
     (Fault::LostFence, 1),
     (Fault::FailedPull, 1),
+    (Fault::StalledDevice, 1),
     (Fault::BadSource, 1),
     (Fault::Pause, 2),
     (Fault::Withdrawal, 2),
@@ -63,7 +65,7 @@ impl World {
             Fault::Cut => self.cut(side, until),
             Fault::Stall | Fault::StalledReader | Fault::Reset => self.disturb_connection(fault, side, until),
             // These strike as their requests go by.
-            Fault::LostFence | Fault::FailedPull | Fault::BadSource => {}
+            Fault::LostFence | Fault::FailedPull | Fault::StalledDevice | Fault::BadSource => {}
             Fault::Pause if side == TARGET => self.paused_until[TARGET] = self.paused_until[TARGET].max(until),
             Fault::Pause if self.now >= self.paused_until[INITIATOR] => {
                 self.checker.paused(until - self.now);
@@ -77,7 +79,10 @@ impl World {
                 self.memory.deregister(incarnation, region);
                 self.memory.register(incarnation, Rights::ReadWrite);
             }
-            Fault::Forgetting => (self.target.ledger, self.checker.excuses.ledger_forgot) = (Ledger::default(), true),
+            Fault::Forgetting => {
+                self.target.open_lanes.forget_receipts();
+                self.checker.excuses.ledger_forgot = true;
+            }
             Fault::FullQueue => (self.target.queue_full_until, self.checker.excuses.queue_was_full) = (until, true),
             Fault::Restart => self.restart(until),
         }
@@ -133,6 +138,13 @@ impl World {
         fails.then(|| {
             self.checker.saw("a failed pull");
             Reply::refusal(Status::Interrupted, 0)
+        })
+    }
+
+    pub fn maybe_stall(&mut self) -> Option<Reply> {
+        self.strikes(Fault::StalledDevice, 0.05).then(|| {
+            self.checker.saw("a stalled device");
+            Reply::refusal(Status::Stalled, 0)
         })
     }
 

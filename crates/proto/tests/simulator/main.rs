@@ -19,7 +19,7 @@ use world::{Sabotage, World};
 
 const SEEDS: u64 = 3000;
 
-const HARD_CASES: [&str; 20] = [
+const HARD_CASES: [&str; 22] = [
     "a change that landed after ending as unknown",
     "a deadline that passed",
     "a failed pull",
@@ -35,6 +35,8 @@ const HARD_CASES: [&str; 20] = [
     "a region deregistered in mid-write",
     "a route that mended",
     "a source's later contents at the target",
+    "a request skipped behind another",
+    "a stalled device",
     "a transfer that was stopped",
     "a write delivered after its lane failed",
     "a write interrupted part way",

@@ -40,17 +40,17 @@ impl Checker {
     }
 
     fn check_success(&self, token: Token, output: &Output, memory: &Memory) -> Verdict {
-        let record @ Record { job, .. } = &self.records[token];
+        let record @ Record { submission, .. } = &self.records[token];
         require(!record.is_flawed, 5, "the target should have refused it")?;
         require(record.has_all_data(), 1, "some of its data never arrived")?;
-        require(job.signal.map(|_| output.value) == record.signalled, 4, "that is not what its atomic found")?;
-        require(job.notification.is_some() == record.notified, 4, "its notification never came")?;
-        if job.order != Order::Any {
+        require(submission.signal.map(|_| output.value) == record.signalled, 4, "that is not what its atomic found")?;
+        require(submission.notification.is_some() == record.notified, 4, "its notification never came")?;
+        if submission.order != Order::Any {
             require(self.active_before(token).is_none(), 1, "an earlier transfer is still under way")?;
             require(!self.has_unflushed_failure(token), 1, "an earlier transfer has failed")?;
         }
         let mut cells = memory.buffers[token].iter();
-        match job.work {
+        match submission.work {
             Work::Read(_) => {
                 require(cells.all(|cell| cell.content != Content::Freed), 3, "it saw a region's later contents")
             }
@@ -73,13 +73,13 @@ impl Checker {
         require(effect != Effect::Untouched || !record.changed_target, 2, "it has changed the target")?;
         let has_later_contents = memory.buffers[token].iter().any(|cell| cell.content == Content::Freed);
         require(!has_later_contents, 3, "it kept a region's later contents")?;
-        let (overdue, restarted) = (now >= record.job.deadline, record.peer != excuses.incarnation);
+        let (overdue, restarted) = (now >= record.submission.deadline, record.peer != excuses.incarnation);
         let deregistered = |id: u64| memory.regions[record.peer].get(id as usize).is_some_and(|it| !it.registered);
         let explained = match cause {
             Cause::Refused(Status::Stale, region) => deregistered(*region),
             Cause::Refused(Status::Denied | Status::OutOfBounds | Status::UnknownRegion, _) => record.is_flawed,
-            Cause::Refused(Status::QueueFull, _) => excuses.queue_was_full && record.job.notification.is_some(),
-            Cause::Refused(Status::Fault, _) => excuses.bad_source && matches!(record.job.work, Work::Write(_)),
+            Cause::Refused(Status::QueueFull, _) => excuses.queue_was_full && record.submission.notification.is_some(),
+            Cause::Refused(Status::Fault, _) => excuses.bad_source && matches!(record.submission.work, Work::Write(_)),
             Cause::Refused(..) => false,
             Cause::TimedOut => overdue && !record.is_patient,
             Cause::Unreachable(_) => restarted || excuses.refusals || (overdue && !record.is_patient),
@@ -88,7 +88,7 @@ impl Checker {
             Cause::Forgotten => excuses.ledger_forgot,
             Cause::EarlierFailed(first) => {
                 require(!matches!(**first, Cause::EarlierFailed(_)), 7, "causes must not nest without end")?;
-                record.job.order != Order::Any
+                record.submission.order != Order::Any
                     && self.active_before(token).is_none()
                     && self.has_unflushed_failure(token)
             }

@@ -1,13 +1,12 @@
-//! The target's engine, around the real decoders, receipts and ledger.
+//! The target's memory and connections, around the real rules in `polyrail_proto::target`.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use polyrail_proto::handshake::{Identity, Listener};
-use polyrail_proto::target::{Ledger, Receipts, check_access};
-use polyrail_proto::wire::{Card, Extent, Header, Reply, ReplyFrame, RequestFrame, Rights, Status, flag};
+use polyrail_proto::target::{self, Fence, Lanes, Session, Step, check_access};
+use polyrail_proto::wire::{AtomicOp, Card, Extent, Header, Reply, ReplyFrame, RequestFrame, Rights, Status, flag};
 use polyrail_proto::{LaneId, RegionId, Time};
 
-use crate::engine::DIALLER;
 use crate::memory::{CELL, Cell, Place, REGION_BYTES, Token, cells};
 use crate::network::{Item, Link, Payload};
 use crate::world::{INITIATOR, Sabotage, TARGET, World};
@@ -18,15 +17,13 @@ pub struct Target {
     pub down_until: Time,
     pub revision: u64,
     pub queue_full_until: Time,
-    pub ledger: Ledger,
+    pub open_lanes: Lanes<Link>,
     pub greeted: BTreeMap<Link, Listener>,
     pub lanes: BTreeMap<Link, Inbound>,
 }
 
 pub struct Inbound {
-    lane: LaneId,
-    receipts: Receipts,
-    last_succeeded: bool,
+    session: Session,
     write: Option<Write>,
 }
 
@@ -84,90 +81,53 @@ impl World {
 
     fn welcome(&mut self, link: Link, hello: &[u8]) {
         let listener = self.target.greeted.remove(&link).expect("a greeted connection");
-        let (guest, welcome) = listener.welcome(self.target.identity(), &self.card().encode(), hello).unwrap();
-        let lane = guest.lane.expect("a lane");
-        let inbound = Inbound { lane, receipts: Receipts::default(), last_succeeded: true, write: None };
-        self.target.lanes.insert(link, inbound);
+        let (dialler, welcome) = listener.welcome(self.target.identity(), &self.card().encode(), hello).unwrap();
+        let session = self.target.open_lanes.open(link, dialler.incarnation, dialler.lane.expect("a lane"));
+        self.target.lanes.insert(link, Inbound { session: session.expect("a new lane"), write: None });
         self.send(link, INITIATOR, Item::Bytes(welcome));
     }
 
     pub fn close_inbound(&mut self, link: Link) {
         self.target.greeted.remove(&link);
-        let Some(Inbound { lane, receipts, write, .. }) = self.target.lanes.remove(&link) else { return };
+        let Some(Inbound { session, write }) = self.target.lanes.remove(&link) else { return };
         if write.is_some_and(|write| write.reply.touched) {
             self.checker.saw("a write interrupted part way");
         }
-        self.target.ledger.close(self.now, DIALLER.incarnation, lane, receipts);
+        self.target.open_lanes.close(self.now, session);
         self.hang_up(link, INITIATOR);
     }
 
     fn serve(&mut self, link: Link, frame: &[u8]) {
-        let header = Header::peek(frame).unwrap().expect("a whole header");
+        let mut header = Header::peek(frame).unwrap().expect("a whole header");
         let request = RequestFrame::decode(&header, &frame[Header::SIZE..header.buffered()]).unwrap();
-        let (id, lane) = (header.id.get(), self.target.lane(link));
-        lane.receipts.settle(header.value.get());
-        if matches!(request, RequestFrame::Write(..) | RequestFrame::Atomic(_) | RequestFrame::Notify(_))
-            && let Err(error) = lane.receipts.begin(id)
-        {
-            return self.checker.broke(7, format!("the initiator overran the target: {error}"));
+        if self.sabotage == Some(Sabotage::ChainIgnored) {
+            header.flags &= !flag::CHAINED;
         }
-        let skip = header.has(flag::CHAINED) && !lane.last_succeeded && self.sabotage != Some(Sabotage::ChainIgnored);
-        let mut body = Vec::new();
-        let result = match request {
-            _ if skip => Err(Reply::refusal(Status::Skipped, 0)),
-            RequestFrame::Write(extents, _) => {
-                let refusal = self.check_extents(extents, Rights::Write).err();
+        let id = header.id.get();
+        let mut reply = Vec::new();
+        let mut lane = self.target.lanes.remove(&link).expect("an open lane");
+        let step = lane.session.begin(&header, request, self, &mut reply);
+        self.target.lanes.insert(link, lane);
+        match step {
+            Err(error) => self.checker.broke(7, format!("the initiator overran the target: {error}")),
+            Ok(Step::Answered) => self.send(link, INITIATOR, Item::Bytes(reply)),
+            Ok(Step::Retry) => unreachable!("a simulated lane closes at once"),
+            Ok(Step::Discard(reply)) => {
+                self.checker.saw("a request skipped behind another");
+                self.finish(link, id, reply);
+            }
+            Ok(Step::Write(extents, _)) => {
+                let refusal = self.check_extents(extents, Rights::Write).err().or_else(|| self.maybe_stall());
                 let reply =
                     refusal.or_else(|| self.maybe_fail_pull(header.payload.get().into())).unwrap_or(Reply::ok(0));
                 self.target.lane(link).write = Some(Write { id, places: places(extents).collect(), reply });
-                return;
             }
-            RequestFrame::Read(extents) => {
-                self.check_extents(extents, Rights::Read).map(|()| self.send_data(link, id, extents))
+            Ok(Step::Read(extents)) => {
+                let refusal = self.check_extents(extents, Rights::Read).err().or_else(|| self.maybe_stall());
+                let reply = refusal.unwrap_or_else(|| self.send_data(link, id, extents));
+                self.finish(link, id, reply);
             }
-            RequestFrame::Confirm(regions) => {
-                let checked = regions.iter().try_for_each(|region| self.check(region.get(), 0, 0, Rights::None));
-                checked.map(|()| Reply::ok(0)).inspect_err(|_| self.checker.saw("a read failed by its confirmation"))
-            }
-            RequestFrame::Atomic(op) => self.check(op.region, op.offset, 8, Rights::ReadWrite).map(|()| {
-                let word = &mut self.memory.regions[self.target.incarnation][op.region as usize].word;
-                let old = std::mem::replace(word, op.result(*word).unwrap_or(*word));
-                self.checker.signalled(op.expected as Token, self.target.incarnation, old);
-                Reply::ok(old)
-            }),
-            RequestFrame::Notify(_) if self.now < self.target.queue_full_until => {
-                Err(Reply::refusal(Status::QueueFull, 0))
-            }
-            RequestFrame::Notify(message) => {
-                let token = Token::from_le_bytes(*message.first_chunk().expect("a token"));
-                self.checker.notified(token, self.target.incarnation);
-                Ok(Reply::ok(0))
-            }
-            RequestFrame::List(from) => {
-                body = from.to_le_bytes().to_vec();
-                Ok(Reply::ok(0))
-            }
-            RequestFrame::Ping => Ok(Reply::ok(0)),
-            RequestFrame::Fence(lane) => {
-                let reply;
-                (reply, body) = self.fence(lane);
-                Ok(reply)
-            }
-        };
-        self.answer(link, id, result.unwrap_or_else(|refusal| refusal), &body);
-    }
-
-    fn fence(&mut self, lane: LaneId) -> (Reply, Vec<u8>) {
-        if let Some((&link, open)) = self.target.lanes.iter().find(|(_, open)| open.lane == lane) {
-            if self.sabotage == Some(Sabotage::FenceLeavesLaneOpen) {
-                return (Reply::ok(0), open.receipts.to_bytes());
-            }
-            self.close_inbound(link);
         }
-        if self.sabotage == Some(Sabotage::NoReceipts) {
-            return (Reply::ok(0), Vec::new());
-        }
-        self.target.ledger.fence(DIALLER.incarnation, lane)
     }
 
     fn check(&self, id: RegionId, offset: u64, len: u64, wanted: Rights) -> Result<(), Reply> {
@@ -221,17 +181,61 @@ impl World {
         }
         if write.places.is_empty() {
             write.reply.touched &= write.reply.status != Status::Ok;
-            self.answer(link, write.id, write.reply, &[]);
+            self.finish(link, write.id, write.reply);
         } else {
             self.target.lane(link).write = Some(write);
         }
     }
 
-    fn answer(&mut self, link: Link, id: u64, reply: Reply, body: &[u8]) {
-        let (lane, mut frame) = (self.target.lane(link), Vec::new());
-        lane.receipts.finish(id, reply);
-        lane.last_succeeded = reply.status == Status::Ok;
-        ReplyFrame::encode_done(id, reply, body, &mut frame);
+    fn finish(&mut self, link: Link, id: u64, reply: Reply) {
+        let mut frame = Vec::new();
+        self.target.lane(link).session.finish(id, reply, &mut frame);
         self.send(link, INITIATOR, Item::Bytes(frame));
+    }
+}
+
+impl target::Target for World {
+    fn is_registered(&mut self, region: RegionId) -> bool {
+        let is_registered = self.check(region, 0, 0, Rights::None).is_ok();
+        if !is_registered {
+            self.checker.saw("a read failed by its confirmation");
+        }
+        is_registered
+    }
+
+    fn atomic(&mut self, op: &AtomicOp) -> Result<u64, Status> {
+        self.check(op.region, op.offset, 8, Rights::ReadWrite).map_err(|refusal| refusal.status)?;
+        let word = &mut self.memory.regions[self.target.incarnation][op.region as usize].word;
+        let earlier = *word;
+        *word = op.result(earlier).unwrap_or(earlier);
+        self.checker.signalled(op.expected as Token, self.target.incarnation, earlier);
+        Ok(earlier)
+    }
+
+    fn notify(&mut self, message: &[u8]) -> bool {
+        if self.now < self.target.queue_full_until {
+            return false;
+        }
+        let token = Token::from_le_bytes(*message.first_chunk().expect("a token"));
+        self.checker.notified(token, self.target.incarnation);
+        true
+    }
+
+    fn list(&mut self, from: RegionId) -> Vec<u8> {
+        from.to_le_bytes().to_vec()
+    }
+
+    fn fence(&mut self, initiator: u64, lane: LaneId) -> Option<(Reply, Vec<u8>)> {
+        match self.target.open_lanes.fence(initiator, lane) {
+            Fence::Open(link) if self.sabotage == Some(Sabotage::FenceLeavesLaneOpen) => {
+                Some((Reply::ok(0), self.target.lane(link).session.receipts().to_bytes()))
+            }
+            Fence::Open(link) => {
+                self.close_inbound(link);
+                self.fence(initiator, lane)
+            }
+            Fence::Closed(..) if self.sabotage == Some(Sabotage::NoReceipts) => Some((Reply::ok(0), Vec::new())),
+            Fence::Closed(reply, receipts) => Some((reply, receipts)),
+        }
     }
 }

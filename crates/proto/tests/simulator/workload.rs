@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use polyrail_proto::RegionId;
-use polyrail_proto::initiator::{Cause, Job, Order, Work};
+use polyrail_proto::initiator::{Cause, Order, Submission, Work};
 use polyrail_proto::slice::{Range, Ranges};
 use polyrail_proto::target::MAX_UNSETTLED;
 use polyrail_proto::wire::{AtomicKind, AtomicOp, Rights};
@@ -24,10 +24,10 @@ struct Draft {
 }
 
 impl Draft {
-    fn notification(&self, len: usize) -> Job {
+    fn notification(&self, len: usize) -> Submission {
         let mut message = self.token.to_le_bytes().to_vec();
         message.resize(len, 0);
-        Job { notification: Some(message.into()), ..Job::default() }
+        Submission { notification: Some(message.into()), ..Submission::default() }
     }
 
     /// Extends the local buffer by the other end of a range.
@@ -57,7 +57,7 @@ impl World {
 
     pub fn ping(&mut self) {
         let peer = self.engine.peers.len() - 1;
-        self.submit(peer, |_, _| Job { work: Work::Ping, ..Job::default() });
+        self.submit(peer, |_, _| Submission { work: Work::Ping, ..Submission::default() });
         self.advance(peer);
     }
 
@@ -68,27 +68,27 @@ impl World {
                 if world.rng.bool() { (Rights::Write, Work::Write) } else { (Rights::Read, Work::Read) };
             let mut ranges = Ranges::default();
             ranges.push(draft.range(wanted, 0, 0, REGION_BYTES));
-            Job { work: work(Arc::new(ranges)), ..Job::default() }
+            Submission { work: work(Arc::new(ranges)), ..Submission::default() }
         });
         self.advance(0);
     }
 
-    fn submit(&mut self, peer: usize, make: impl FnOnce(&mut Self, &mut Draft) -> Job) {
+    fn submit(&mut self, peer: usize, make: impl FnOnce(&mut Self, &mut Draft) -> Submission) {
         let token = self.checker.records.len();
         let mut draft = Draft { peer, token, buffer: Vec::new(), is_flawed: false };
-        let mut job = make(self, &mut draft);
+        let mut submission = make(self, &mut draft);
         let is_patient = !self.is_stormy || self.chance(0.7);
-        job.deadline = self.now + if is_patient { PATIENCE } else { self.millis(0..150) };
-        let mut record = Record::new(peer, job.clone(), draft.buffer.len(), draft.is_flawed, is_patient);
+        submission.deadline = self.now + if is_patient { PATIENCE } else { self.millis(0..150) };
+        let mut record = Record::new(peer, submission.clone(), draft.buffer.len(), draft.is_flawed, is_patient);
         self.log(format_args!(
             "submit {token} to {peer}: {} cells, {:?}, signal {}, notification {}, deadline {:?}",
             draft.buffer.len(),
-            job.order,
-            job.signal.is_some(),
-            job.notification.is_some(),
-            job.deadline
+            submission.order,
+            submission.signal.is_some(),
+            submission.notification.is_some(),
+            submission.deadline
         ));
-        record.id = self.engine.peers[peer].initiator.submit(self.now, job, token);
+        record.id = self.engine.peers[peer].initiator.submit(self.now, submission, token);
         self.checker.submitted(record);
         self.memory.buffers.push(draft.buffer);
         if self.is_stormy && self.chance(0.1) {
@@ -106,26 +106,28 @@ impl World {
         self.advance(peer);
     }
 
-    fn any_job(&mut self, draft: &mut Draft) -> Job {
-        let mut job = match self.rng.u8(0..20) {
-            0..8 => Job { work: Work::Write(self.ranges(draft, Rights::Write)), ..Job::default() },
-            8..12 => Job { work: Work::Read(self.ranges(draft, Rights::Read)), ..Job::default() },
-            12..14 => Job { signal: Some(self.atomic(draft)), ..Job::default() },
+    fn any_job(&mut self, draft: &mut Draft) -> Submission {
+        let mut submission = match self.rng.u8(0..20) {
+            0..8 => Submission { work: Work::Write(self.ranges(draft, Rights::Write)), ..Submission::default() },
+            8..12 => Submission { work: Work::Read(self.ranges(draft, Rights::Read)), ..Submission::default() },
+            12..14 => Submission { signal: Some(self.atomic(draft)), ..Submission::default() },
             14..17 => self.notification(draft),
-            17 => Job { work: self.pick(&[Work::Ping, Work::List(draft.token as u64)]), ..Job::default() },
-            _ => return Job { order: Order::Flush, ..Job::default() },
+            17 => {
+                Submission { work: self.pick(&[Work::Ping, Work::List(draft.token as u64)]), ..Submission::default() }
+            }
+            _ => return Submission { order: Order::Flush, ..Submission::default() },
         };
-        if matches!(job.work, Work::Write(_) | Work::Read(_)) {
-            job.signal = self.chance(0.3).then(|| self.atomic(draft));
-            job.notification = self.chance(0.4).then(|| self.notification(draft).notification).flatten();
+        if matches!(submission.work, Work::Write(_) | Work::Read(_)) {
+            submission.signal = self.chance(0.3).then(|| self.atomic(draft));
+            submission.notification = self.chance(0.4).then(|| self.notification(draft).notification).flatten();
         }
         if self.chance(self.ordered_share) {
-            job.order = Order::After;
+            submission.order = Order::After;
         }
-        job
+        submission
     }
 
-    fn notification(&mut self, draft: &Draft) -> Job {
+    fn notification(&mut self, draft: &Draft) -> Submission {
         draft.notification(if self.chance(0.02) { 100_000 } else { 16 })
     }
 

@@ -247,7 +247,7 @@ impl Queue {
         let mut batch = Batch::write();
         self.or_fail(local, batch.set_notification(Some(&self.records)));
         self.last_ack_is_delayed = may_delay_ack && self.records.len() <= LARGEST_WITH_DELAYED_ACK;
-        batch.set_unhurried(self.last_ack_is_delayed);
+        batch.set_delay_ack(self.last_ack_is_delayed);
         local.network.may_delay_acks(self.pe).store(self.last_ack_is_delayed, Relaxed);
         self.records.clear();
         self.submit(local, batch, LocalBuffer::None, TransferKind::Notification);

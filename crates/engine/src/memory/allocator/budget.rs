@@ -4,11 +4,12 @@
 //! are checked here, against the machine's memory and against what each control group has left.
 
 use std::io;
+use std::sync::Once;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::control_group::Group;
-use crate::fork::Origin;
+use crate::base::fork::Origin;
 
 /// A check reads several files, so small allocations share one for each this many bytes.
 const CHECKED_EVERY: u64 = 1 << 20;
@@ -19,7 +20,7 @@ static UNTOUCHED: AtomicU64 = AtomicU64::new(0);
 static UNCHECKED: AtomicU64 = AtomicU64::new(0);
 
 /// A forked child inherits none of the allocations. This is safe between fork and exec.
-pub(crate) fn forget_reservations() {
+extern "C" fn forget_reservations() {
     RESERVED.store(0, SeqCst);
     UNTOUCHED.store(0, SeqCst);
 }
@@ -34,6 +35,9 @@ pub(super) struct Reservation {
 impl Reservation {
     pub fn new(len: usize) -> io::Result<Self> {
         let len = len as u64;
+        static HANDLER: Once = Once::new();
+        // SAFETY: the handler only stores to atomics, which is safe between fork and exec.
+        HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(forget_reservations)) });
         check_machine(RESERVED.load(SeqCst).saturating_add(len))?;
         // Counted before the check, so that of two threads at least one sees both.
         RESERVED.fetch_add(len, SeqCst);

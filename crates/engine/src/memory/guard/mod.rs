@@ -3,18 +3,24 @@
 //! Each access is a call of a function that uses no stack, made with a mark in a register. When such a function
 //! faults, the handler for `SIGSEGV` and `SIGBUS` finds the mark and makes the function return a failure.
 
-#[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
-#[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
-mod cpu;
+#[cfg(target_arch = "aarch64")]
+mod aarch64;
 mod handler;
+#[cfg(target_arch = "x86_64")]
+mod x86_64;
 
 use std::io;
 
+use super::mapping::page_size;
+use super::span::Span;
+
+#[cfg(target_arch = "aarch64")]
+use self::aarch64 as cpu;
+#[cfg(target_arch = "x86_64")]
+use self::x86_64 as cpu;
+
 pub(super) use cpu::call;
 pub(crate) use handler::{install, is_ready};
-
-use super::copy::Span;
-use super::page_size;
 
 /// An access met a page that is not mapped, or not for that use. Part of a copy may have been done.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

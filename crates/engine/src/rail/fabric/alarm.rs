@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use rustix::event::Timespec;
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
-use crate::fork::Unshared;
-use crate::progress::{Key, Poller, Source};
+use crate::base::fork::Unshared;
+use crate::base::poller::{Key, Poller, Source};
 
 /// It must be dropped before the endpoint whose descriptor it watches.
 pub(super) struct Alarm {

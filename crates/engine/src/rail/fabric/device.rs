@@ -1,17 +1,21 @@
-//! One fabric rail: its registrations, and a port for each direction.
+//! One fabric rail: its registrations, and an endpoint for each direction.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use polyrail_proto::RegionId;
 
 use super::library::{Domain, Registration};
 use super::nics::Nic;
-use super::port::Port;
-use crate::memory::{Memory, Pin};
-use crate::monitor::log_once;
-use crate::progress::Poller;
-use crate::sync::lock;
+use super::shared_endpoint::SharedEndpoint;
+use crate::base::driver::DriverState;
+use crate::base::logging::log_once;
+use crate::base::poller::Poller;
+use crate::base::sync::lock;
+use crate::copy::pool::Task;
+use crate::memory::registered::{Memory, Pin};
 
 /// Filled by whichever thread needs it first, with `None` if the device refuses the memory.
 type Entry = Arc<OnceLock<Option<Registration>>>;
@@ -21,8 +25,8 @@ pub(super) struct Device {
     pub domain: Arc<dyn Domain>,
     /// Lanes that we dial and lanes that we accept have separate endpoints. So a caller who drives its own lanes never
     /// holds up a peer's, and two engines never connect one pair of endpoints from both ends at once.
-    pub dialling: Arc<Port>,
-    pub listening: Arc<Port>,
+    pub dialling: Arc<SharedEndpoint>,
+    pub listening: Arc<SharedEndpoint>,
     registrations: Mutex<BTreeMap<RegionId, Entry>>,
 }
 
@@ -41,15 +45,14 @@ impl Registered<'_> {
 
 impl Device {
     pub fn new(nic: Nic, domain: Arc<dyn Domain>, poller: &Arc<Poller>) -> Self {
-        let [dialling, listening] = [(); 2].map(|()| Port::new(Arc::clone(&domain), Arc::clone(poller)));
+        let [dialling, listening] = [(); 2].map(|()| SharedEndpoint::new(Arc::clone(&domain), Arc::clone(poller)));
         Self { nic, domain, dialling, listening, registrations: Mutex::default() }
     }
 
-    /// Registers a region if that has not been tried. `None` once it has been revoked.
-    pub fn register<'a>(&self, memory: &'a Memory) -> Option<Registered<'a>> {
-        let pin = memory.pin()?;
-        let entry = self.entry(memory);
-        entry.get_or_init(|| {
+    /// Registers a region, unless that has been tried or it has been revoked. It may block, so no lane may call it.
+    pub fn register(&self, memory: &Memory) {
+        let Some(registered) = self.registration(memory) else { return };
+        registered.entry.get_or_init(|| {
             if !self.domain.traits().takes(memory.backing.medium) {
                 return None;
             }
@@ -66,7 +69,18 @@ impl Device {
             };
             registered.inspect_err(warn).ok()
         });
-        Some(Registered { entry, memory, _pin: pin })
+    }
+
+    /// Whether [`register`](Device::register) has work to do for a region.
+    pub fn needs_registering(&self, memory: &Memory) -> bool {
+        self.domain.traits().takes(memory.backing.medium)
+            && self.registration(memory).is_some_and(|registered| registered.entry.get().is_none())
+    }
+
+    /// Looks a region up, without waiting. `None` once it has been revoked.
+    pub fn registration<'a>(&self, memory: &'a Memory) -> Option<Registered<'a>> {
+        let pin = memory.pin()?;
+        Some(Registered { entry: self.entry(memory), memory, _pin: pin })
     }
 
     /// An alias that shares a registration is listed too, so that `forget` stops the reads into it.
@@ -92,5 +106,23 @@ impl Device {
     pub fn close(&self) {
         self.dialling.close();
         self.listening.close();
+    }
+}
+
+/// Registers regions on the copy pool, for a lane that waits for that.
+pub(super) struct RegisterTask {
+    pub device: Arc<Device>,
+    pub regions: Vec<Arc<Memory>>,
+    pub lane: Arc<DriverState>,
+    pub done: AtomicBool,
+}
+
+impl Task for RegisterTask {
+    fn run(self: Arc<Self>) {
+        for memory in &self.regions {
+            self.device.register(memory);
+        }
+        self.done.store(true, SeqCst);
+        self.lane.wake_for_completion();
     }
 }

@@ -5,8 +5,9 @@ use std::io;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
-use crate::memory::copy::Span;
-use crate::memory::{Backing, Medium};
+use crate::memory::backing::Backing;
+use crate::memory::medium::Medium;
+use crate::memory::span::Span;
 
 /// An endpoint's name for another endpoint.
 pub(super) type PeerId = u64;

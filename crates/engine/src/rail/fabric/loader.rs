@@ -2,11 +2,6 @@
 
 use std::ffi::{CStr, c_char, c_void};
 use std::io;
-use std::sync::{Arc, Mutex, Once, Weak};
-
-use super::port::Port;
-use crate::fork::Origin;
-use crate::sync::{lock, try_lock};
 
 /// A library that stays loaded for good.
 pub(super) struct Library(*mut c_void);
@@ -70,25 +65,10 @@ fn keeping_signals<R>(load: impl FnOnce() -> R) -> R {
 }
 
 /// An error in a library's own words.
-pub(super) fn failure(doing: &str, explanation: *const c_char) -> io::Error {
-    // SAFETY: both libraries explain a status with a static, terminated string.
+///
+/// # Safety
+/// The explanation must be null or terminated.
+pub(super) unsafe fn failure(doing: &str, explanation: *const c_char) -> io::Error {
+    // SAFETY: the caller vouches for it.
     io::Error::other(format!("{doing}: {}", unsafe { text(explanation) }))
-}
-
-static PORTS: Mutex<Vec<(Origin, Weak<Port>)>> = Mutex::new(Vec::new());
-
-/// Has the port closed when the process exits, before its library's destructors pull it from under our threads.
-pub(super) fn close_at_exit(port: &Arc<Port>) {
-    extern "C" fn close_all() {
-        // A forked child may have inherited the lock held.
-        let ports = try_lock(&PORTS).map(|ports| ports.clone()).unwrap_or_default();
-        let ours = ports.iter().filter(|(origin, _)| origin.is_here());
-        ours.filter_map(|(_, port)| port.upgrade()).for_each(|port| port.close_if_free());
-    }
-    static REGISTERED: Once = Once::new();
-    // SAFETY: the handler is a plain function that does not unwind.
-    REGISTERED.call_once(|| _ = unsafe { libc::atexit(close_all) });
-    let mut ports = lock(&PORTS);
-    ports.retain(|(origin, port)| origin.is_here() && port.strong_count() > 0);
-    ports.push((Origin::here(), Arc::downgrade(port)));
 }

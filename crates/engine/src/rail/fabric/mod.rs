@@ -1,31 +1,28 @@
 //! The `ofi` and `ucx` rails, one for each RDMA port, written once over what both libraries can do.
 //!
 //! A lane shakes hands over TCP and then moves onto the fabric. Frames and small payloads travel as numbered messages.
-//! Bulk is lent, and the destination's side reads it, so only its owner ever starts a store into a process's memory.
+//! Bulk is exported, and the destination's side reads it, so only its owner ever starts a store into a process's memory.
 //! To fence or drain a lane is then a local matter: wait for our own reads, or else close the endpoint.
 
 #[macro_use]
 mod abi;
 mod alarm;
-mod berth;
-mod channel;
+mod buffers;
+mod connection;
+mod cursor;
 mod device;
-mod exchange;
+mod endpoint_state;
+mod exit;
+mod exports;
+mod lane_state;
 mod library;
 mod loader;
-mod loans;
-mod nics;
+#[cfg(test)]
+mod mock_fabric;
+pub(super) mod nics;
 mod ofi;
 mod peers;
-mod pool;
-mod port;
-mod rail;
+pub(super) mod rail;
+mod read_failures;
+mod shared_endpoint;
 mod ucx;
-#[cfg(test)]
-mod unruly;
-
-pub(crate) use channel::FabricChannel;
-pub(super) use nics::as_interfaces;
-pub(crate) use port::Port;
-pub(crate) use rail::FabricRail;
-pub(crate) use ucx::allocate as allocate_with_ucx;

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use ipnet::IpNet;
 
-use crate::rail::tcp::{Interface, selects};
+use crate::rail::tcp::interfaces::{Interface, selects};
 
 const DEVICES: &str = "/sys/class/infiniband";
 

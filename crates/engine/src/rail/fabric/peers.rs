@@ -56,7 +56,8 @@ impl Peers {
     /// Counts one user fewer, and notes whether that one `heard` from the peer.
     pub fn release(&mut self, endpoint: &mut dyn Endpoint, id: PeerId, heard: bool) {
         let Some(peer) = self.peers.get_mut(&id) else { return };
-        (peer.users, peer.answered) = (peer.users - 1, peer.answered || heard);
+        peer.users -= 1;
+        peer.answered |= heard;
         if peer.users == 0 {
             peer.unused_since = Instant::now();
             self.sweep(endpoint);

@@ -1,5 +1,6 @@
 //! Choosing and opening the devices of one library.
 
+use std::any::Any;
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::AsRawFd;
@@ -7,32 +8,42 @@ use std::sync::{Arc, Mutex, RwLock};
 
 use ipnet::IpNet;
 use polyrail_proto::RegionId;
+use polyrail_proto::initiator::SliceLimits;
 use polyrail_proto::pairing::Route;
-use polyrail_proto::wire::{Card, RailInfo};
+use polyrail_proto::slice::ALWAYS_COPIED;
+use polyrail_proto::wire::{Card, RailInfo, Transport};
 
-use super::channel::FabricChannel;
+use super::connection::FabricConnection;
 use super::device::Device;
 use super::library::Domain;
 use super::nics::{self, Network, Nic};
 use super::{ofi, ucx};
-use crate::lane::Lane;
-use crate::memory::Memory;
-use crate::progress::Poller;
-use crate::rail::tcp::{Interface, Standing, TcpRail};
-use crate::rail::{Channel, Rail, Scan, Socket};
-use crate::sync::{lock, read, write};
-use crate::{RailReport, Rights, Settings, Transport};
+use crate::base::driver::DriverState;
+use crate::base::poller::Poller;
+use crate::base::report::RailReport;
+use crate::base::settings::Settings;
+use crate::base::socket::Socket;
+use crate::base::sync::{lock, read, write};
+use crate::copy::pool::CopyPool;
+use crate::memory::backing::Backing;
+use crate::memory::registered::Memory;
+use crate::rail::seam::{Rail, Scan, Stream, Upgrade};
+use crate::rail::tcp::TcpRail;
+use crate::rail::tcp::info::TcpInfo;
+use crate::rail::tcp::interfaces::Interface;
 
-/// Registering a larger region at its first use would stall a lane for long enough to pass for dead.
+/// A region of this size is registered with every device at once, since its first transfer would wait long for that.
 const REGISTERED_AT_ONCE: usize = 32 << 20;
-/// Where the tether says nothing of the fabric's path, silence is excused once in this many milliseconds.
-const ONE_EXCUSE_IN: u32 = 5000;
+/// Where the control socket takes another path than the fabric, it cannot show that the fabric's path works. It then
+/// says so only once in this many milliseconds, which spares the lanes of a peer that pauses briefly.
+const UNPROVEN_PATH_MILLIS: u32 = 5000;
 
 pub(crate) struct FabricRail {
     transport: Transport,
     settings: Settings,
     tcp: Arc<TcpRail>,
     poller: Arc<Poller>,
+    pool: Arc<CopyPool>,
     /// By default each device goes to one library only, and this one has the first choice.
     rival: Option<Arc<FabricRail>>,
     /// Every device that has been opened, by its rail's name.
@@ -43,7 +54,7 @@ pub(crate) struct FabricRail {
 
 fn open_domain(transport: Transport, nic: &Nic) -> io::Result<Arc<dyn Domain>> {
     #[cfg(test)]
-    if let Some(planted) = super::unruly::planted() {
+    if let Some(planted) = super::mock_fabric::planted() {
         return Ok(planted);
     }
     if transport == Transport::Ofi { ofi::open(nic) } else { ucx::open(nic) }
@@ -51,11 +62,16 @@ fn open_domain(transport: Transport, nic: &Nic) -> io::Result<Arc<dyn Domain>> {
 
 impl FabricRail {
     /// Both libraries' rails, in the order to scan them. Nothing is loaded until a scan finds a device for it.
-    pub(in crate::rail) fn both(settings: &Settings, tcp: &Arc<TcpRail>, poller: &Arc<Poller>) -> [Arc<Self>; 2] {
+    pub(in crate::rail) fn both(
+        settings: &Settings,
+        tcp: &Arc<TcpRail>,
+        poller: &Arc<Poller>,
+        pool: &Arc<CopyPool>,
+    ) -> [Arc<Self>; 2] {
         let new = |transport, rival| {
             let (settings, tcp, poller) = (settings.clone(), Arc::clone(tcp), Arc::clone(poller));
             let (devices, failures) = Default::default();
-            Arc::new(Self { transport, settings, tcp, poller, rival, devices, failures })
+            Arc::new(Self { transport, settings, tcp, poller, pool: Arc::clone(pool), rival, devices, failures })
         };
         let ucx = new(Transport::Ucx, None);
         [Arc::clone(&ucx), new(Transport::Ofi, Some(ucx).filter(|_| settings.transports.is_empty()))]
@@ -70,35 +86,10 @@ impl FabricRail {
         read(&self.devices).values().cloned().collect()
     }
 
-    /// Makes the channel that a lane moves to after its handshake.
-    pub fn berth(&self, rail: &str, tether: &Socket, lane: &Arc<Lane>) -> io::Result<FabricChannel> {
-        FabricChannel::open(self.device(rail)?, Arc::clone(tether), Arc::downgrade(lane), lane.dialled.is_some())
-    }
-
-    /// Registers a large region that peers may use with every RDMA device now. Others wait for their first use.
-    pub(in crate::rail) fn prepare(&self, memory: &Memory) {
-        if memory.backing.len < REGISTERED_AT_ONCE || memory.rights == Rights::None {
-            return;
-        }
-        std::thread::scope(|scope| {
-            for device in self.devices().into_iter().filter(|device| device.nic.network != Network::Tcp) {
-                // Without a thread, its first use registers it.
-                _ = std::thread::Builder::new().spawn_scoped(scope, move || drop(device.register(memory)));
-            }
-        });
-    }
-
-    /// Whether a rail's device can read and write GPU memory itself.
-    pub fn reaches_gpus(&self, rail: &str) -> bool {
-        self.device(rail).is_ok_and(|device| device.domain.traits().reaches_gpus)
-    }
-
-    pub(in crate::rail) fn forget(&self, region: RegionId) {
-        self.devices().iter().for_each(|device| device.forget(region));
-    }
-
-    pub(super) fn first_domain(&self) -> Option<Arc<dyn Domain>> {
-        read(&self.devices).values().next().map(|device| Arc::clone(&device.domain))
+    /// Memory from UCX, which this rail's first device need not register again if it is the `ucx` rail.
+    pub fn allocate_with_ucx(&self, len: usize) -> io::Result<(Backing, Arc<dyn Any + Send + Sync>)> {
+        let first_domain = read(&self.devices).values().next().map(|device| Arc::clone(&device.domain));
+        ucx::allocate(first_domain, len)
     }
 
     /// Why an RDMA port is not even to be tried, if it is not.
@@ -168,6 +159,11 @@ impl Rail for FabricRail {
         self.transport
     }
 
+    /// A slice that is too short to be exported is copied through messages, at several times the cost.
+    fn slice_limits(&self) -> SliceLimits {
+        SliceLimits { largest: 4 << 20, efficient: 2 * ALWAYS_COPIED }
+    }
+
     fn scan(&self) -> Scan {
         let (mut scan, named) = (Scan::default(), self.settings.transports.contains(&self.transport));
         for mut nic in nics::rdma() {
@@ -194,28 +190,55 @@ impl Rail for FabricRail {
         scan
     }
 
-    /// Starts the tether, on the device's own interface if it has one.
-    fn dial(&self, route: &Route, peer: &Card) -> io::Result<Box<dyn Channel>> {
+    /// Starts the control socket, on the device's own interface if it has one.
+    fn dial(&self, route: &Route, peer: &Card) -> io::Result<Box<dyn Stream>> {
         let nic = &self.device(&route.local)?.nic;
         let (local, source) =
             (nic.interface.clone().unwrap_or_default(), route.source.filter(|_| !nic.addresses.is_empty()));
         self.tcp.dial(&Route { local, source, ..route.clone() }, peer)
     }
 
-    fn adopt(&self, socket: socket2::Socket) -> io::Result<Box<dyn Channel>> {
-        self.tcp.adopt(socket)
+    fn accept(&self, socket: socket2::Socket) -> io::Result<Box<dyn Stream>> {
+        self.tcp.accept(socket)
     }
 
-    /// Sends a byte on the tether, and judges by the one before. So a lane's first long silence is always excused.
-    fn path_works(&self, tether: &Socket) -> bool {
-        let is_loopback = tether.peer_addr().is_ok_and(|peer| peer.as_socket().is_some_and(|it| it.ip().is_loopback()));
-        let shares_path = is_loopback || tether.device().is_ok_and(|device| device.is_some());
-        let may_excuse = |info: &Standing| {
-            if shares_path { info.is_acknowledged() } else { info.millis_since_sending() > ONE_EXCUSE_IN }
+    /// Sends a byte on the control socket, and judges by the one before. So a lane always survives its first long silence.
+    fn path_works(&self, control_socket: &Socket) -> bool {
+        let is_loopback =
+            control_socket.peer_addr().is_ok_and(|peer| peer.as_socket().is_some_and(|it| it.ip().is_loopback()));
+        let shares_path = is_loopback || control_socket.device().is_ok_and(|device| device.is_some());
+        let seems_to_work = |info: &TcpInfo| {
+            if shares_path { info.is_acknowledged() } else { info.millis_since_sending() > UNPROVEN_PATH_MILLIS }
         };
         // SAFETY: the kernel reads one byte of a static string.
-        let probe = || unsafe { libc::send(tether.as_raw_fd(), c"".as_ptr().cast(), 1, libc::MSG_NOSIGNAL) } == 1;
-        Standing::of(tether).is_some_and(|info| may_excuse(&info)) && probe()
+        let probe =
+            || unsafe { libc::send(control_socket.as_raw_fd(), c"".as_ptr().cast(), 1, libc::MSG_NOSIGNAL) } == 1;
+        TcpInfo::of(control_socket).is_some_and(|info| seems_to_work(&info)) && probe()
+    }
+
+    fn upgrade(&self, device: &str, lane: &Arc<DriverState>, dialled: bool) -> io::Result<Box<dyn Upgrade>> {
+        Ok(Box::new(FabricConnection::open(self.device(device)?, &self.pool, lane, dialled)?))
+    }
+
+    /// Registers a large region with every RDMA device now. Others wait for their first use.
+    fn register(&self, memory: &Memory) {
+        if memory.backing.len < REGISTERED_AT_ONCE {
+            return;
+        }
+        std::thread::scope(|scope| {
+            for device in self.devices().into_iter().filter(|device| device.nic.network != Network::Tcp) {
+                // Without a thread, its first use registers it.
+                _ = std::thread::Builder::new().spawn_scoped(scope, move || device.register(memory));
+            }
+        });
+    }
+
+    fn deregister(&self, region: RegionId) {
+        self.devices().iter().for_each(|device| device.forget(region));
+    }
+
+    fn reaches_gpus(&self, device: &str) -> bool {
+        self.device(device).is_ok_and(|device| device.domain.traits().reaches_gpus)
     }
 
     fn close(&self) {

@@ -10,8 +10,9 @@ use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
 };
 
-use crate::gpu::Export;
-use crate::rail::{Socket, hung_up};
+use crate::base::socket::Socket;
+use crate::memory::gpu::ipc::IpcHandle;
+use crate::rail::syscall::hung_up;
 
 /// Look at the rings.
 pub(super) const WAKE: u8 = 0;
@@ -21,14 +22,14 @@ pub(super) const RINGS: u8 = 1;
 pub(super) const SHARE: u8 = 2;
 /// This region has been deregistered, so unmap it.
 pub(super) const FORGET: u8 = 3;
-/// An [`Export`] follows, which maps this region of GPU memory.
+/// An [`IpcHandle`] follows, which maps this region of GPU memory.
 pub(super) const SHARE_GPU: u8 = 4;
 
 pub(super) struct Message {
     pub kind: u8,
     pub region: RegionId,
     pub file: Option<OwnedFd>,
-    pub export: Export,
+    pub ipc_handle: IpcHandle,
 }
 
 pub(super) fn send(socket: &Socket, kind: u8, region: RegionId, file: Option<BorrowedFd>) -> io::Result<()> {
@@ -42,16 +43,16 @@ pub(super) fn send(socket: &Socket, kind: u8, region: RegionId, file: Option<Bor
     Ok(())
 }
 
-pub(super) fn send_export(socket: &Socket, region: RegionId, export: &Export) -> io::Result<()> {
-    rustix::net::send(socket, &[&[SHARE_GPU][..], &region.to_le_bytes(), &export.0].concat(), SendFlags::NOSIGNAL)?;
+pub(super) fn send_ipc_handle(socket: &Socket, region: RegionId, ipc_handle: &IpcHandle) -> io::Result<()> {
+    rustix::net::send(socket, &[&[SHARE_GPU][..], &region.to_le_bytes(), &ipc_handle.0].concat(), SendFlags::NOSIGNAL)?;
     Ok(())
 }
 
 pub(super) fn receive(socket: &Socket) -> io::Result<Option<Message>> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    let (mut kind, mut region, mut export) = ([0], [0; 8], Export([0; Export::SIZE]));
-    let parts = &mut [IoSliceMut::new(&mut kind), IoSliceMut::new(&mut region), IoSliceMut::new(&mut export.0)];
+    let (mut kind, mut region, mut ipc_handle) = ([0], [0; 8], IpcHandle([0; IpcHandle::SIZE]));
+    let parts = &mut [IoSliceMut::new(&mut kind), IoSliceMut::new(&mut region), IoSliceMut::new(&mut ipc_handle.0)];
     match rustix::net::recvmsg(socket, parts, &mut control, RecvFlags::CMSG_CLOEXEC) {
         Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
         Ok(received) if received.bytes == 0 => return Err(hung_up()),
@@ -61,5 +62,5 @@ pub(super) fn receive(socket: &Socket) -> io::Result<Option<Message>> {
         RecvAncillaryMessage::ScmRights(mut files) => files.next(),
         _ => None,
     });
-    Ok(Some(Message { kind: kind[0], region: RegionId::from_le_bytes(region), file, export }))
+    Ok(Some(Message { kind: kind[0], region: RegionId::from_le_bytes(region), file, ipc_handle }))
 }

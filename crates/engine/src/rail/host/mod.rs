@@ -1,29 +1,33 @@
 //! The `host` rail, between processes on one machine.
 //!
 //! Only its owner stores into a process's memory, because a peer that is stopped in the middle of a copy could not be
-//! fenced. Frames and small payloads pass through shared rings. Large payloads are lent, and the destination's side
+//! fenced. Frames and small payloads pass through shared rings. Large payloads are exported, and the destination's side
 //! pulls them. A Unix socket carries descriptors, wakes a sleeper, and shows when the peer has gone; its abstract name
 //! exists only in one network namespace and leaves no file behind.
 
-mod channel;
+mod connection;
 mod credentials;
-mod gpu;
 mod messages;
 mod pull;
 mod ring;
 
 use std::io;
 use std::path::PathBuf;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
+use polyrail_proto::initiator::SliceLimits;
 use polyrail_proto::pairing::Route;
-use polyrail_proto::wire::{Card, RailInfo};
+use polyrail_proto::wire::{Card, RailInfo, Transport};
 use socket2::{Domain, SockAddr, Type};
 
-use self::channel::HostChannel;
-use super::{Channel, Rail, Scan, Socket, share};
-use crate::sync::lock;
-use crate::{Error, RailReport, Result, Settings, Transport};
+use self::connection::HostConnection;
+use super::seam::{Rail, Scan, Stream};
+use crate::base::error::{Error, Result};
+use crate::base::report::RailReport;
+use crate::base::settings::Settings;
+use crate::base::socket::{Socket, share};
+use crate::base::sync::lock;
+use crate::copy::pool::CopyPool;
 
 pub(super) struct HostRail {
     incarnation: u64,
@@ -32,6 +36,7 @@ pub(super) struct HostRail {
     folder: Option<PathBuf>,
     listeners: Mutex<Vec<Socket>>,
     unused: Option<String>,
+    pool: Arc<CopyPool>,
 }
 
 fn new_socket() -> io::Result<socket2::Socket> {
@@ -54,9 +59,16 @@ fn listen(address: io::Result<SockAddr>) -> io::Result<Socket> {
 }
 
 impl HostRail {
-    pub fn open(incarnation: u64, host: &str, listens: bool, settings: &Settings) -> Result<Self> {
+    pub fn open(
+        incarnation: u64,
+        host: &str,
+        listens: bool,
+        settings: &Settings,
+        pool: &Arc<CopyPool>,
+    ) -> Result<Self> {
         let (host, folder) = (host.to_owned(), settings.host_dir.clone());
-        let mut rail = Self { incarnation, host, folder, listeners: Mutex::default(), unused: None };
+        let mut rail =
+            Self { incarnation, host, folder, listeners: Mutex::default(), unused: None, pool: Arc::clone(pool) };
         if !settings.allows(Transport::Host) {
             rail.unused = Some("POLYRAIL_TRANSPORTS leaves host out".to_owned());
         } else if listens {
@@ -80,6 +92,11 @@ impl HostRail {
 impl Rail for HostRail {
     fn transport(&self) -> Transport {
         Transport::Host
+    }
+
+    /// A slice is one copy, which the cores share.
+    fn slice_limits(&self) -> SliceLimits {
+        SliceLimits { largest: 16 << 20, efficient: 0 }
     }
 
     fn scan(&self) -> Scan {
@@ -110,7 +127,7 @@ impl Rail for HostRail {
         peer.host == self.host || self.path(peer.incarnation).is_some_and(|path| path.exists())
     }
 
-    fn dial(&self, _route: &Route, peer: &Card) -> io::Result<Box<dyn Channel>> {
+    fn dial(&self, _route: &Route, peer: &Card) -> io::Result<Box<dyn Stream>> {
         let path = self.path(peer.incarnation).filter(|_| peer.host != self.host);
         let socket = new_socket()?;
         // Only a full backlog is worth waiting for. Anything else counts as a refusal, which lets TCP take over.
@@ -119,11 +136,11 @@ impl Rail for HostRail {
             _ => io::Error::new(io::ErrorKind::ConnectionRefused, error),
         };
         socket.connect(&path.map_or_else(|| abstract_address(peer.incarnation), SockAddr::unix)?).map_err(refuse)?;
-        Ok(Box::new(HostChannel::offer(share(socket)).map_err(refuse)?))
+        Ok(Box::new(HostConnection::offer(share(socket), &self.pool).map_err(refuse)?))
     }
 
-    fn adopt(&self, socket: socket2::Socket) -> io::Result<Box<dyn Channel>> {
-        Ok(Box::new(HostChannel::new(share(socket))))
+    fn accept(&self, socket: socket2::Socket) -> io::Result<Box<dyn Stream>> {
+        Ok(Box::new(HostConnection::new(share(socket), &self.pool)))
     }
 
     fn path_works(&self, _socket: &Socket) -> bool {

@@ -1,11 +1,14 @@
-//! Copying what a peer has lent, on several cores.
+//! Copying what a peer has exported, on several cores.
 
 use std::io;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::memory::copy::{Span, copy_each, stream};
-use crate::progress::Crew;
+use crate::copy::parallel::in_parallel;
+use crate::copy::pool::CopyPool;
+use crate::memory::cpu_copy::{copy_each, copy_past_caches};
+use crate::memory::span::Span;
 
 /// What one core takes at a time: large enough to hide a system call, small enough to end together.
 const CHUNK: usize = 128 << 10;
@@ -58,7 +61,8 @@ impl Pull {
             let part = to.split_front(self.room);
             self.to.push(part);
             self.from.push(Span { address: from, len: part.len });
-            (from, self.room) = (from.wrapping_add(part.len), self.room - part.len);
+            from = from.wrapping_add(part.len);
+            self.room -= part.len;
         }
     }
 
@@ -66,16 +70,16 @@ impl Pull {
     ///
     /// # Safety
     /// Every destination must be writable, with no reference in use over it, and every mapping readable.
-    pub unsafe fn run(&self, process: Option<libc::pid_t>, crew: &Crew) -> bool {
+    pub unsafe fn run(&self, process: Option<libc::pid_t>, pool: &Arc<CopyPool>) -> bool {
         let failed = AtomicBool::new(false);
-        crew.share(self.chunks.len(), &|chunk| {
+        in_parallel(pool, self.chunks.len(), &|chunk| {
             let spans = self.chunks[chunk]..self.chunks.get(chunk + 1).copied().unwrap_or(self.to.len());
             let (to, from) = (&self.to[spans.clone()], &self.from[spans]);
             let came = match process {
                 // SAFETY: the caller vouches for the destinations.
                 Some(process) => unsafe { read_process(process, to, from) }.is_ok(),
                 // SAFETY: and for the mappings.
-                None if self.chunks.len() >= STREAMED_CHUNKS => unsafe { stream(to, from) }.is_ok(),
+                None if self.chunks.len() >= STREAMED_CHUNKS => unsafe { copy_past_caches(to, from) }.is_ok(),
                 // SAFETY: as above.
                 None => unsafe { copy_each(to, from) }.is_ok(),
             };

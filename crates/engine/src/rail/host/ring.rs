@@ -5,10 +5,11 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 
-use crate::fork::Unshared;
-use crate::memory::copy::{Span, copy};
-use crate::memory::{Mapping, sealed_memfd};
-use crate::rail::Interest;
+use crate::base::fork::Unshared;
+use crate::base::socket::Interest;
+use crate::memory::cpu_copy::copy;
+use crate::memory::mapping::{Mapping, sealed_memfd};
+use crate::memory::span::Span;
 
 const CAPACITY: usize = 1 << 20;
 /// A whole number of pages of any size.

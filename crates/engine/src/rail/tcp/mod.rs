@@ -4,10 +4,10 @@
 //! The engine has one port. A listener for each address is tied to its device, and one more takes whatever arrives by
 //! another way: introductions, loopback, and routes that are not symmetric.
 
-mod channel;
-mod interfaces;
+mod connection;
+pub(super) mod info;
+pub(super) mod interfaces;
 mod splice;
-mod standing;
 
 use std::collections::HashMap;
 use std::io;
@@ -15,20 +15,22 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::AsRawFd;
 use std::sync::{Arc, Mutex};
 
+use polyrail_proto::initiator::SliceLimits;
 use polyrail_proto::pairing::Route;
-use polyrail_proto::wire::{Card, RailInfo};
+use polyrail_proto::wire::{Card, RailInfo, Transport};
 use socket2::{Domain, Type};
 
-use self::channel::TcpChannel;
-use self::interfaces::is_link_local;
-pub(super) use self::interfaces::{Interface, selects};
+use self::connection::TcpConnection;
+use self::info::TcpInfo;
+use self::interfaces::{Interface, is_link_local};
 use self::splice::Pipes;
-pub(super) use self::standing::Standing;
-use super::fabric::as_interfaces;
-use super::{Channel, Rail, Scan, Socket, share};
-use crate::address::{canonical, resolve};
-use crate::sync::lock;
-use crate::{Error, ErrorKind, RailReport, Result, Settings, Transport};
+use super::seam::{Rail, Scan, Stream};
+use crate::base::address::{canonical, resolve};
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::report::RailReport;
+use crate::base::settings::Settings;
+use crate::base::socket::{Socket, share};
+use crate::base::sync::lock;
 
 const BACKLOG: i32 = 4096;
 
@@ -116,10 +118,10 @@ fn own_address(text: &str) -> Result<SocketAddr> {
 }
 
 impl TcpRail {
-    pub fn open(address: Option<&str>, listens: bool, settings: &Settings) -> Result<Self> {
+    /// `wanted` has the interfaces, addresses and subnets that the settings name.
+    pub fn open(address: Option<&str>, listens: bool, wanted: Vec<String>, settings: &Settings) -> Result<Self> {
         let asked = address.map(own_address).transpose()?;
         let mut given = asked.map(|address| address.ip()).filter(|ip| !ip.is_unspecified());
-        let wanted = as_interfaces(&settings.rails);
         let found = interfaces::list(given, &wanted).map_err(|error| Error::system("list interfaces", error))?;
         let chosen = || found.iter().filter(|it| it.unused.is_none()).chain(found.iter().filter(|it| it.is_down));
         if !wanted.is_empty() && !given.is_some_and(|ip| ip.is_loopback()) {
@@ -185,6 +187,10 @@ impl Rail for TcpRail {
         Transport::Tcp
     }
 
+    fn slice_limits(&self) -> SliceLimits {
+        SliceLimits::STREAM
+    }
+
     fn scan(&self) -> Scan {
         let mut state = lock(&self.state);
         match interfaces::list(self.given, &self.wanted) {
@@ -231,7 +237,7 @@ impl Rail for TcpRail {
         scan
     }
 
-    fn dial(&self, route: &Route, _peer: &Card) -> io::Result<Box<dyn Channel>> {
+    fn dial(&self, route: &Route, _peer: &Card) -> io::Result<Box<dyn Stream>> {
         let mut destination = route.destination.ok_or(io::ErrorKind::AddrNotAvailable)?;
         let socket = new_socket(destination)?;
         if let Some(source) = route.source.filter(|source| !source.is_loopback()) {
@@ -242,14 +248,14 @@ impl Rail for TcpRail {
             set_option(&socket, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
             socket.bind(&scoped(SocketAddr::new(source, 0), index).into())?;
         }
-        let channel = TcpChannel::new(socket, Arc::clone(&self.pipes))?;
-        match channel.socket().connect(&destination.into()) {
+        let connection = TcpConnection::new(socket, Arc::clone(&self.pipes))?;
+        match connection.socket().connect(&destination.into()) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
-            _ => Ok(Box::new(channel)),
+            _ => Ok(Box::new(connection)),
         }
     }
 
-    fn adopt(&self, socket: socket2::Socket) -> io::Result<Box<dyn Channel>> {
+    fn accept(&self, socket: socket2::Socket) -> io::Result<Box<dyn Stream>> {
         let here = socket.local_addr()?.as_socket().map(|address| canonical(address).ip());
         let is_ours = |ip: IpAddr| {
             let on_rail = |it: &Interface| it.unused.is_none() && it.addresses.iter().any(|net| net.addr() == ip);
@@ -258,11 +264,11 @@ impl Rail for TcpRail {
         if !self.wanted.is_empty() && !here.is_some_and(is_ours) {
             return Err(io::Error::other("it came to an address that POLYRAIL_RAILS leaves out"));
         }
-        Ok(Box::new(TcpChannel::new(socket, Arc::clone(&self.pipes))?))
+        Ok(Box::new(TcpConnection::new(socket, Arc::clone(&self.pipes))?))
     }
 
     fn path_works(&self, socket: &Socket) -> bool {
-        Standing::of(socket).is_some_and(|standing| standing.path_works())
+        TcpInfo::of(socket).is_some_and(|info| info.path_works())
     }
 
     fn close(&self) {

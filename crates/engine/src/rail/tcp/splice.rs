@@ -9,11 +9,12 @@ use std::sync::{Arc, Mutex};
 
 use rustix::pipe::PipeFlags;
 
-use crate::fork::Unshared;
-use crate::memory::copy::Span;
-use crate::monitor::log_once;
-use crate::rail::{Socket, count};
-use crate::sync::lock;
+use crate::base::fork::Unshared;
+use crate::base::logging::log_once;
+use crate::base::socket::Socket;
+use crate::base::sync::lock;
+use crate::memory::span::Span;
+use crate::rail::syscall::count;
 
 const PIPE_BYTES: usize = 1 << 20;
 /// An ordinary user may have 64 pipes of this size among all their processes, and then gets only tiny ones.
@@ -137,8 +138,8 @@ mod tests {
     use std::os::unix::net::UnixStream;
 
     use super::*;
-    use crate::rail::share;
-    use crate::sync::without_signals;
+    use crate::base::socket::share;
+    use crate::base::sync::without_signals;
 
     fn is_sigpipe_pending() -> bool {
         // SAFETY: zeroes are a valid set, and the calls only fill it in and read it.

@@ -162,11 +162,21 @@ pub fn a_notification_of_a_write_given_up_never_announces_the_sources_later_cont
         local.fill(3);
         pair.remote.resume();
         settle(&pair.peer);
-        match pair.remote.messages().len() {
-            0 => {}
-            1 => far.assert_holds(1),
-            count => panic!("it was announced {count} times"),
+        let announced = pair.remote.messages().len();
+        assert!(announced <= 1, "it was announced {announced} times");
+        if announced == 1 {
+            far.assert_holds(1);
         }
+        // Whether it was announced is a race. But a write that a notification rides behind is copied as it is sent.
+        if len <= 64 * KIB {
+            pair.remote.call(far.index, |site, index| site.buffers[index].assert_lacks(3));
+        }
+        // The same batch, this time waited for, always takes the path that announces.
+        local.fill(5);
+        batch.set_timeout(SOON);
+        done(pair.peer.submit(&batch));
+        assert_eq!(pair.remote.messages().len(), 1);
+        far.assert_holds(5);
     }
 }
 
@@ -226,6 +236,7 @@ pub fn deregistering_ends_a_write_whether_or_not_the_writer_is_stopped(rail: Rai
 pub fn no_read_keeps_bytes_from_after_deregistering(rail: Rail) {
     let owner = Remote::local(&rail.setup());
     let reader = Initiator::new(rail, &owner.card);
+    let mut failed_reads = 0;
     let lens = [KIB, 128 * KIB, 256 * KIB, 512 * KIB, MIB, 8 * MIB];
     for (memory, len) in lens.map(|len| (Memory::Caller, len)).into_iter().chain([(Memory::Memfd, 2 * MIB)]) {
         let (source, destination) = (owner.buffer(memory, len, 2), reader.0.buffer(Memory::Caller, len, 1));
@@ -244,9 +255,12 @@ pub fn no_read_keeps_bytes_from_after_deregistering(rail: Rail) {
         reader.0.resume();
         if reader.succeeded() {
             destination.assert_holds(3);
+        } else {
+            failed_reads += 1;
         }
         reader.0.call(destination.index, |site, index| site.buffers[index].assert_lacks(4));
     }
+    assert!(failed_reads > 0, "no read was still under way when its region was deregistered");
 }
 
 pub fn reads_racing_with_deregistering_get_the_old_bytes_or_an_error(rail: Rail) {

@@ -104,23 +104,24 @@ pub fn closing_ends_transfers_revokes_regions_and_frees_everything(rail: Rail) {
     done(Pair::join(&rail.setup(), Remote::local(&rail.setup())).peer.ping());
     let before = Usage::of_this_process();
     let pair = Pair::join(&rail.setup(), remote);
-    let ((local, far), (lent, theirs)) = (pair.buffers(Memory::Caller, 4 * MIB), pair.buffers(Memory::Caller, 4 * MIB));
+    let ((local, far), (exported, theirs)) =
+        (pair.buffers(Memory::Caller, 4 * MIB), pair.buffers(Memory::Caller, 4 * MIB));
     pair.remote.call(
-        (pair.engine.card().to_bytes(), lent.descriptor().to_bytes(), theirs.index),
-        |site, (card, lent, index)| {
-            let (peer, lent) = (site.meet(&card), polyrail::RemoteRegion::from_bytes(&lent).unwrap());
-            drop(peer.submit(&Direction::Write.repeated(&site.buffers[index], &lent, 100_000)).unwrap());
+        (pair.engine.card().to_bytes(), exported.descriptor().to_bytes(), theirs.index),
+        |site, (card, exported, index)| {
+            let (peer, exported) = (site.meet(&card), polyrail::RemoteRegion::from_bytes(&exported).unwrap());
+            drop(peer.submit(&Direction::Write.repeated(&site.buffers[index], &exported, 100_000)).unwrap());
         },
     );
     let running = pair.peer.submit(&Direction::Read.repeated(&local, &far, 100_000)).unwrap();
-    eventually("both are under way", || [&local, &lent].iter().all(|buffer| buffer.has(Piece::whole(2, 64))));
+    eventually("both are under way", || [&local, &exported].iter().all(|buffer| buffer.has(Piece::whole(2, 64))));
     let engine = &pair.engine;
     thread::scope(|scope| {
         scope.spawn(|| fails(ErrorKind::Closed, promptly(|| engine.wait_notification(SOON))));
         scope.spawn(|| fails(ErrorKind::Closed, block_on(engine.notification())));
         thread::sleep(millis(20));
         promptly(|| engine.close());
-        [&local, &lent].iter().for_each(|buffer| buffer.fill(3));
+        [&local, &exported].iter().for_each(|buffer| buffer.fill(3));
     });
     fails(ErrorKind::Closed, running.test().expect("closing ends every transfer"));
     fails(ErrorKind::Closed, outcome(pair.peer.ping()));
@@ -128,8 +129,8 @@ pub fn closing_ends_transfers_revokes_regions_and_frees_everything(rail: Rail) {
     fails(ErrorKind::Closed, engine.connect(&pair.remote.address));
     engine.close();
     thread::sleep(millis(100));
-    [&local, &lent].iter().for_each(|buffer| buffer.assert_holds(3));
-    drop((running, local, lent));
+    [&local, &exported].iter().for_each(|buffer| buffer.assert_holds(3));
+    drop((running, local, exported));
     let Pair { peer, engine, remote: _remote } = pair;
     drop((peer, engine));
     eventually("its threads and descriptors are gone", || {

@@ -254,11 +254,11 @@ pub fn many_threads_share_one_peer(rail: Rail) {
 pub fn both_engines_transfer_to_each_other_at_once(rail: Rail) {
     let pair = rail.pair();
     for memory in Memory::ALL {
-        let ((local, far), (lent, theirs)) = (pair.buffers(memory, 6 * MIB), pair.buffers(memory, 6 * MIB));
-        let arguments = (pair.engine.card().to_bytes(), lent.descriptor().to_bytes(), theirs.index);
-        let reply = pair.remote.start(arguments, |site, (card, lent, index)| {
-            let (peer, lent) = (site.meet(&card), polyrail::RemoteRegion::from_bytes(&lent).unwrap());
-            (50..55).take(scaled(5)).for_each(|round| Pair::round_trip(&peer, &site.buffers[index], &lent, round));
+        let ((local, far), (exported, theirs)) = (pair.buffers(memory, 6 * MIB), pair.buffers(memory, 6 * MIB));
+        let arguments = (pair.engine.card().to_bytes(), exported.descriptor().to_bytes(), theirs.index);
+        let reply = pair.remote.start(arguments, |site, (card, exported, index)| {
+            let (peer, exported) = (site.meet(&card), polyrail::RemoteRegion::from_bytes(&exported).unwrap());
+            (50..55).take(scaled(5)).for_each(|round| Pair::round_trip(&peer, &site.buffers[index], &exported, round));
         });
         (0..5).take(scaled(5)).for_each(|round| Pair::round_trip(&pair.peer, &local, &far, round));
         reply.wait();

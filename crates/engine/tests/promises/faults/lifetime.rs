@@ -104,7 +104,7 @@ fn signals_that_interrupt_system_calls_fail_nothing() {
                 (0..50).for_each(|round| Pair::round_trip(&peer, &local, &far, round));
                 let start = std::time::Instant::now();
                 assert!(engine.wait_notification(millis(50)).unwrap().is_none() && start.elapsed() >= millis(50));
-                // A starved machine may convict a lane now and then. No lane may break.
+                // A starved machine may take a lane for dead now and then. No lane may break.
                 assert!(lane_total(&peer, |lane| lane.failures) <= 3);
                 assert_eq!(log.lines(" failed: "), log.lines(" failed: it fell silent"));
             });

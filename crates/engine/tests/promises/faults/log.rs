@@ -25,7 +25,7 @@ fn a_cut_rail_logs_one_line_and_another_when_it_is_back() {
         under_traffic(&pair, |progress| {
             for (cut, why) in [(Cut::Silent, "it fell silent"), (Cut::Carrier, "one of its rails went down")] {
                 await_traffic(&hosts[0], 1);
-                // A busy machine may have had a lane convicted wrongly, which is a failover too.
+                // A busy machine may have taken a lane for dead by mistake, which is a failover too.
                 eventually("all is well", || failed().len() == mended().len());
                 let before = failed().len();
                 hosts[0].cut(1, cut);

@@ -148,9 +148,9 @@ fn oversized_and_inconsistent_frames_end_their_lane_and_cost_no_memory() {
         let mut mock = Mock::lane(&pair.remote, 1000).unwrap();
         mock.send(&frame(kind::WRITE, 1, &range(u64::MAX - 3, 8), &[0; 8]));
         assert_eq!(mock.status(), Status::OutOfBounds as u16);
-        // A loan names an address in the sender, which means nothing over a network.
-        let loan = [range(0, 8), vec![0; 8], (far.address() + 8).to_le_bytes().to_vec()].concat();
-        mock.send(&[header(kind::WRITE, flag::LENT, 2, loan.len(), 0), loan].concat());
+        // An export names an address in the sender, which means nothing over a network.
+        let export = [range(0, 8), vec![0; 8], (far.address() + 8).to_le_bytes().to_vec()].concat();
+        mock.send(&[header(kind::WRITE, flag::EXPORTED, 2, export.len(), 0), export].concat());
         assert!(!mock.frame().is_ok_and(|reply| reply.status.get() == Status::Ok as u16));
         assert!(is_flat(before, pair.remote.usage()));
         far.assert_holds(2);
@@ -255,7 +255,7 @@ fn lanes_past_the_limit_are_refused_until_there_is_room() {
 }
 
 #[test]
-fn a_guest_gets_the_card_only_once() {
+fn a_dialler_gets_the_card_only_once() {
     alone(|| {
         let remote = Remote::local(&Rail::TCP.setup());
         let mut mock = Mock::dial(&remote.address);

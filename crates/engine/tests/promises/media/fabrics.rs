@@ -1,4 +1,4 @@
-//! A fabric's device that cannot take a region refuses its loans, and the bytes are staged instead.
+//! A fabric's device that cannot take a region refuses its exports, and the bytes are staged instead.
 
 use polyrail_lab::alone;
 

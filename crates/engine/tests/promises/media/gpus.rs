@@ -150,7 +150,7 @@ mod stand_in {
         on!(Medium::Gpu, || {
             let pair = Rail::HOST.pair();
             let (local, far) = pair.buffers(Memory::Caller, 8 * MIB);
-            // A new lane's first slices are too short to be lent.
+            // A new lane's first slices are too short to be exported.
             eventually("slices come from the mapping", || {
                 local.fill(1);
                 done(Direction::Read.start(&pair.peer, &local, &far));
@@ -168,7 +168,7 @@ mod stand_in {
         switch.inspect(|switch| cuda::stand_in(switch).store(1, SeqCst));
         let (local, far) = pair.buffers(Memory::Caller, 8 * MIB);
         let mut round = 0..;
-        // A new lane's first slices are too short to be lent.
+        // A new lane's first slices are too short to be exported.
         eventually("it has fallen back", || {
             Pair::round_trip(&pair.peer, &local, &far, round.next().unwrap());
             round.start > 2 && !log.lines("").is_empty()

@@ -4,3 +4,4 @@ mod copies;
 mod fabrics;
 mod files;
 mod gpus;
+mod hung;

@@ -11,10 +11,10 @@ use super::abi::*;
 use super::queue::Queue;
 use super::{Object, OfiDomain};
 use crate::rail::fabric::abi::zeroed;
+use crate::rail::fabric::buffers::Buffers;
 use crate::rail::fabric::library::{Endpoint, Event, Local, OpId, PeerId, Posted};
 use crate::rail::fabric::loader::failure;
 use crate::rail::fabric::nics::Network;
-use crate::rail::fabric::pool::Pool;
 
 /// Beyond these, the provider holds messages back or buffers them.
 const RECEIVES: usize = 128;
@@ -50,7 +50,7 @@ pub(super) struct OfiEndpoint {
     receives: Vec<Box<Slot>>,
     /// Receives that are to be posted.
     unposted: Vec<(Context, Local)>,
-    pool: Pool,
+    pool: Buffers,
     address: Vec<u8>,
     domain: Arc<OfiDomain>,
 }
@@ -82,7 +82,7 @@ impl OfiEndpoint {
             (vector, endpoint, (*(*info).rx_attr).size.clamp(1, RECEIVES))
         };
         address.truncate(len);
-        let (pool, (ops, slots, unposted)) = (Pool::new(domain.clone()), Default::default());
+        let (pool, (ops, slots, unposted)) = (Buffers::new(domain.clone()), Default::default());
         let mut this = Self { endpoint, queue, vector, ops, receives: slots, unposted, pool, address, domain };
         for _ in 0..receives {
             let buffer = this.pool.take()?;
@@ -146,8 +146,10 @@ impl OfiEndpoint {
             let status = ((*(*queue).ops).readerr)(queue, &mut entry, 0);
             (entry, status)
         };
-        let error =
-            failure(&format!("provider error {}", entry.prov_errno), (self.domain.api.strerror)(entry.err.abs()));
+        // SAFETY: libfabric explains a status with a static, terminated string.
+        let error = unsafe {
+            failure(&format!("provider error {}", entry.prov_errno), (self.domain.api.strerror)(entry.err.abs()))
+        };
         if status > 0 { self.complete(entry.op_context, Err(error)) } else { None }
     }
 }

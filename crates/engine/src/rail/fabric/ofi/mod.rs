@@ -18,8 +18,8 @@ use super::abi::zeroed;
 use super::library::{Domain, Endpoint, Registration, Traits};
 use super::loader::{Library, failure, text};
 use super::nics::{Network, Nic};
-use crate::gpu;
-use crate::memory::Backing;
+use crate::memory::backing::Backing;
+use crate::memory::gpu;
 
 /// EFA uses the device's own reads by default from this version of the interface on.
 const INTERFACE: u32 = 1 << 16 | 18;
@@ -57,7 +57,8 @@ impl Api {
     }
 
     fn check(&self, doing: &str, status: c_int) -> io::Result<()> {
-        if status >= 0 { Ok(()) } else { Err(failure(doing, (self.strerror)(-status))) }
+        // SAFETY: libfabric explains a status with a static, terminated string.
+        if status >= 0 { Ok(()) } else { Err(unsafe { failure(doing, (self.strerror)(-status)) }) }
     }
 
     /// Takes ownership of the object that `open` makes.
@@ -125,8 +126,10 @@ fn describe(api: &'static Api, nic: &Nic, caps: u64) -> io::Result<Info> {
         (wanted.caps, wanted.mode, (*wanted.ep_attr).r#type) = (caps, FI_CONTEXT | FI_CONTEXT2, FI_EP_RDM);
         (*wanted.fabric_attr).prov_name = libc::strdup(provider.as_ptr());
         let attributes = &mut *wanted.domain_attr;
-        (attributes.threading, attributes.data_progress) = (FI_THREAD_SAFE, FI_PROGRESS_MANUAL);
-        (attributes.resource_mgmt, attributes.av_type) = (FI_RM_ENABLED, FI_AV_TABLE);
+        attributes.threading = FI_THREAD_SAFE;
+        attributes.data_progress = FI_PROGRESS_MANUAL;
+        attributes.resource_mgmt = FI_RM_ENABLED;
+        attributes.av_type = FI_AV_TABLE;
         attributes.mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
         attributes.mr_mode |= if caps & FI_HMEM != 0 { FI_MR_HMEM } else { 0 };
         let status = (api.getinfo)(api.version.min(INTERFACE), node, null(), flags, hints.0, &mut found.0);
@@ -213,8 +216,12 @@ impl Domain for OfiDomain {
                     let _current = gpu.enter()?;
                     let (range, mut wanted) =
                         (libc::iovec { iov_base: base.cast_mut().cast(), iov_len: len }, zeroed::<fi_mr_attr>());
-                    (wanted.mr_iov, wanted.iov_count, wanted.access, wanted.requested_key) = (&range, 1, access, key);
-                    (wanted.iface, wanted.device.cuda) = (FI_HMEM_CUDA, gpu.index as c_int);
+                    wanted.mr_iov = &range;
+                    wanted.iov_count = 1;
+                    wanted.access = access;
+                    wanted.requested_key = key;
+                    wanted.iface = FI_HMEM_CUDA;
+                    wanted.device.cuda = gpu.index as c_int;
                     self.api.make("fi_mr_regattr", |made| (calls.regattr)(domain, &wanted, flags, made))
                 }
             }?;

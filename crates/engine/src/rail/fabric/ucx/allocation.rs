@@ -6,10 +6,10 @@ use std::sync::{Arc, Mutex, Weak};
 
 use super::Context;
 use super::abi::{UCP_MEM_ATTR_FIELD_ADDRESS, ucp_mem_attr_t};
-use crate::memory::Backing;
-use crate::rail::fabric::FabricRail;
+use crate::base::sync::lock;
+use crate::memory::backing::Backing;
 use crate::rail::fabric::abi::zeroed;
-use crate::sync::lock;
+use crate::rail::fabric::library::Domain;
 
 /// For engines without a `ucx` rail. It lives as long as its regions.
 fn spare_context() -> io::Result<Arc<Context>> {
@@ -20,10 +20,13 @@ fn spare_context() -> io::Result<Arc<Context>> {
     Ok(context)
 }
 
-/// Memory from UCX, and its handle. The first device of `rail` borrows that instead of registering again.
+/// Memory from UCX, and its handle. The device of `domain` uses that instead of registering again.
 /// `UCX_ALLOC_PRIO` may name a source that is not zeroed.
-pub(crate) fn allocate(rail: &FabricRail, len: usize) -> io::Result<(Backing, Arc<dyn Any + Send + Sync>)> {
-    let of_rail = rail.first_domain().and_then(|domain| (domain as Arc<dyn Any + Send + Sync>).downcast().ok());
+pub(in crate::rail::fabric) fn allocate(
+    domain: Option<Arc<dyn Domain>>,
+    len: usize,
+) -> io::Result<(Backing, Arc<dyn Any + Send + Sync>)> {
+    let of_rail = domain.and_then(|domain| (domain as Arc<dyn Any + Send + Sync>).downcast().ok());
     let context = of_rail.map_or_else(spare_context, Ok)?;
     // SAFETY: UCX allocates at least this many bytes, which nothing else uses yet, and the advice keeps their contents.
     let (mapped, base) = unsafe {

@@ -13,16 +13,17 @@ use std::sync::{Arc, OnceLock};
 use polyrail_proto::flow::MAX_MESSAGE;
 
 use self::abi::*;
-pub(crate) use self::allocation::allocate;
 use self::endpoint::UcxEndpoint;
 use super::abi::zeroed;
 use super::library::{Domain, Endpoint, Local, Registration, Traits};
 use super::loader::{Library, failure};
 use super::nics::{Network, Nic};
-use crate::fork::Origin;
-use crate::gpu;
-use crate::memory::Backing;
-use crate::memory::copy::Span;
+use crate::base::fork::Origin;
+use crate::memory::backing::Backing;
+use crate::memory::gpu;
+use crate::memory::span::Span;
+
+pub(super) use allocation::allocate;
 
 const INTERFACE: (u32, u32) = (1, 13);
 /// Where it must survive a peer's failure, its TCP transport sends a rendezvous in pieces of this size, each with a
@@ -50,8 +51,8 @@ impl Api {
     }
 
     fn error(&self, doing: &str, status: Status) -> io::Error {
-        // SAFETY: it takes any status.
-        failure(doing, unsafe { (self.ucs_status_string)(status) })
+        // SAFETY: UCX explains any status with a static, terminated string.
+        unsafe { failure(doing, (self.ucs_status_string)(status)) }
     }
 
     fn check(&self, doing: &str, status: Status) -> io::Result<()> {

@@ -1,6 +1,6 @@
-//! Reads over UCX's TCP transport, which the lender serves by rendezvous.
+//! Reads over UCX's TCP transport, which the exporter serves by rendezvous.
 //!
-//! UCX's own emulation of a get checks no key, copies twice, and aborts the lender's process if the reader has gone.
+//! UCX's own emulation of a get checks no key, copies twice, and aborts the exporter's process if the reader has gone.
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
@@ -11,10 +11,11 @@ use std::sync::{Arc, Mutex};
 use super::abi::*;
 use super::endpoint::{Mailbox, handle, on_done, status_of};
 use super::{Context, Mapped};
-use crate::memory::copy::{Span, copy};
+use crate::base::sync::lock;
+use crate::memory::cpu_copy::copy;
+use crate::memory::span::Span;
 use crate::rail::fabric::abi::zeroed;
 use crate::rail::fabric::library::{Event, Local, OpId, PeerId, Posted};
-use crate::sync::lock;
 
 pub(super) const REQUEST: u32 = 1;
 pub(super) const RESPONSE: u32 = 2;
@@ -139,8 +140,8 @@ pub(super) unsafe extern "C" fn on_request(
     _len: usize,
     parameters: *const ucp_am_recv_param_t,
 ) -> Status {
-    // SAFETY: the mailbox outlives the worker, and UCX vouches for its arguments. Revoking a region that is on loan
-    // waits for the loan or destroys the worker.
+    // SAFETY: the mailbox outlives the worker, and UCX vouches for its arguments. Revoking a region that is on export
+    // waits for the export or destroys the worker.
     unsafe {
         let (context, parameters) = (&(*mailbox.cast::<Mailbox>()).context, &*parameters);
         if let Some(asked @ [_, key, address, len]) = words(header, header_len)

@@ -1,0 +1,177 @@
+//! Every setting, and reading them from the environment.
+
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use polyrail_proto::wire::Transport;
+
+use super::allocator::Allocator;
+use super::error::{Error, ErrorKind};
+use super::logging::{self, Filter};
+use crate::base::error::Result;
+
+const THREADS: RangeInclusive<usize> = 1..=256;
+
+/// Applies a variable's text to the settings, or says what is wrong with it.
+type Reader = fn(&mut Settings, &str) -> std::result::Result<(), String>;
+
+const VARIABLES: [(&str, Reader); 10] = [
+    ("POLYRAIL_TRANSPORTS", |to, text| {
+        to.transports = list(text)?.into_iter().map(str::parse).collect::<std::result::Result<_, _>>()?;
+        Ok(())
+    }),
+    ("POLYRAIL_RAILS", |to, text| {
+        to.rails = list(text)?.into_iter().map(str::to_owned).collect();
+        Ok(())
+    }),
+    ("POLYRAIL_TOKEN", |to, text| {
+        to.token = Some(text.to_owned());
+        Ok(())
+    }),
+    ("POLYRAIL_NO_TOKEN", |to, text| {
+        to.no_token = match text.to_ascii_lowercase().as_str() {
+            "1" | "true" => true,
+            "0" | "false" => false,
+            // The text is not shown, since it may be a token in the wrong variable.
+            _ => return Err("it must be 1, true, 0 or false".to_owned()),
+        };
+        Ok(())
+    }),
+    ("POLYRAIL_ALLOCATOR", |to, text| text.parse().map(|allocator| to.allocator = allocator)),
+    // The log is the process's, not an engine's, so `init_logging` applies this one. It is only checked here.
+    (logging::VARIABLE, |_, text| Filter::parse(text).map(drop)),
+    ("POLYRAIL_TIMEOUT", |to, text| {
+        let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+        to.timeout =
+            seconds.filter(|it| !it.is_zero()).ok_or(format!("{text:?} is not a positive number of seconds"))?;
+        Ok(())
+    }),
+    ("POLYRAIL_THREADS", |to, text| {
+        let threads = text.parse().ok().filter(|threads| THREADS.contains(threads));
+        to.threads = Some(threads.ok_or(format!("{text:?} is not a number from 1 to 256"))?);
+        Ok(())
+    }),
+    ("POLYRAIL_HOST_DIR", |to, text| {
+        to.host_dir = Some(text.into());
+        Ok(())
+    }),
+    ("POLYRAIL_METRICS", |to, text| {
+        to.metrics = Some(text.into());
+        Ok(())
+    }),
+];
+
+/// An empty list would allow everything, which is not what someone who sets one means.
+fn list(text: &str) -> std::result::Result<Vec<&str>, String> {
+    let items: Vec<_> = text.split([',', ' ']).filter(|item| !item.is_empty()).collect();
+    if items.is_empty() { Err(format!("{text:?} names nothing")) } else { Ok(items) }
+}
+
+/// How an engine behaves. Each field has an environment variable, `POLYRAIL_` and its name in capitals.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Settings {
+    /// The kinds of rail allowed. Empty: the best that work.
+    pub transports: Vec<Transport>,
+    /// The interfaces, RDMA devices, addresses or subnets to use. Empty: all that are usable.
+    pub rails: Vec<String>,
+    /// The cluster's shared secret. It authenticates connections; it does not encrypt them. Without one, only this
+    /// machine is admitted. White space around it is ignored.
+    pub token: Option<String>,
+    /// Admits every machine that can reach the engine, without a token. It is an error together with a token.
+    pub no_token: bool,
+    /// Where [`Engine::allocate`](crate::Engine::allocate) gets memory.
+    pub allocator: Allocator,
+    /// The deadline of transfers that name none. The variable is in seconds.
+    pub timeout: Duration,
+    /// The most threads that move bytes at once. Default: one for each core, up to four for each rail.
+    pub threads: Option<usize>,
+    /// A folder that containers on one host share, so that they can use the `host` rail across network namespaces.
+    pub host_dir: Option<PathBuf>,
+    /// Where to serve `/metrics` and `/health`: `host:port`, or `host:first-last` for the first port that is free.
+    /// Engines of one process that name the same address share a port. If none is free, the engine warns and runs on.
+    pub metrics: Option<String>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            transports: Vec::new(),
+            rails: Vec::new(),
+            token: None,
+            no_token: false,
+            allocator: Allocator::default(),
+            timeout: Duration::from_secs(30),
+            threads: None,
+            host_dir: None,
+            metrics: None,
+        }
+    }
+}
+
+impl std::fmt::Debug for Settings {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut fields = f.debug_struct("Settings");
+        fields.field("transports", &self.transports).field("rails", &self.rails).field("allocator", &self.allocator);
+        fields.field("timeout", &self.timeout).field("token", &self.token.as_ref().map(|_| "hidden"));
+        fields.field("no_token", &self.no_token);
+        fields.finish_non_exhaustive()
+    }
+}
+
+impl Settings {
+    /// The defaults, changed by the `POLYRAIL_` variables. An empty variable counts as unset, and a misspelt one is
+    /// logged with the nearest real name.
+    pub fn from_env() -> Result<Self> {
+        let mut settings = Self::default();
+        for (name, value) in std::env::vars_os() {
+            let Some(name) = name.to_str().filter(|name| name.starts_with("POLYRAIL_")) else { continue };
+            let Some((_, reader)) = VARIABLES.iter().find(|(known, _)| *known == name) else {
+                let nearest =
+                    VARIABLES.iter().map(|(known, _)| *known).min_by_key(|known| strsim::levenshtein(known, name));
+                log::warn!("{name:?} is not a setting; did you mean {}?", nearest.unwrap_or_default());
+                continue;
+            };
+            let applied = match value.to_str().map(str::trim) {
+                Some("") => Ok(()),
+                Some(text) => reader(&mut settings, text),
+                None => Err("it is not UTF-8".to_owned()),
+            };
+            applied.map_err(|why| Error::new(ErrorKind::Invalid, format!("{name}: {why}")))?;
+        }
+        Ok(settings)
+    }
+
+    /// The settings as an engine uses them, or why it cannot.
+    pub(crate) fn checked(mut self) -> Result<Self> {
+        self.token = self.token.as_deref().map(clean_token).transpose()?;
+        if self.token.is_some() && self.no_token {
+            let message = "both a token (POLYRAIL_TOKEN) and POLYRAIL_NO_TOKEN (--no-token) are set; choose one";
+            return Err(Error::new(ErrorKind::Invalid, message));
+        }
+        if let Some(threads) = self.threads.filter(|threads| !THREADS.contains(threads)) {
+            return Err(Error::new(ErrorKind::Invalid, format!("{threads} is not a number of threads from 1 to 256")));
+        }
+        Ok(self)
+    }
+
+    pub(crate) fn allows(&self, transport: Transport) -> bool {
+        self.transports.is_empty() || self.transports.contains(&transport)
+    }
+}
+
+/// A token without the white space around it, such as the newline that ends a secret's file.
+pub fn clean_token(text: &str) -> Result<String> {
+    match text.trim() {
+        "" => Err(Error::new(ErrorKind::Invalid, "the token is empty")),
+        token => Ok(token.to_owned()),
+    }
+}
+
+/// Reads a size such as `4096`, `512mb`, `1.5G` or `16 MiB`. Every unit is a power of 1024.
+/// It is for Polyrail's other crates, and not stable.
+#[doc(hidden)]
+pub fn parse_size(text: &str) -> Result<u64> {
+    polyrail_proto::size::parse(text).map_err(|why| Error::new(ErrorKind::Invalid, why))
+}

@@ -1,0 +1,317 @@
+//! Copies between an engine's own regions. They take no lane, and run on the copy pool and on a caller that waits.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use polyrail_proto::initiator::{Cause, Effect, Output, TransferId};
+use polyrail_proto::limits::MAX_ACTIVE_TRANSFERS;
+use polyrail_proto::slice::{Range, Slice};
+use polyrail_proto::{RegionId, Time};
+
+use super::completion::Completion;
+use super::devices::{STALL_CHECK, STALL_TIMEOUT};
+use super::pool::{CopyPool, Task};
+use crate::base::clock::Clock;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::poller::Poller;
+use crate::base::spin::SPIN;
+use crate::base::sync::lock;
+use crate::memory::checks::{check_local, stale};
+use crate::memory::medium::{DeviceId, copy_between};
+use crate::memory::span::Move;
+use crate::memory::table::Table;
+
+/// What a thread takes at a time. A copy can be stopped, and others get a turn, only between two of these.
+const CHUNK: u64 = 2 << 20;
+/// A write shorter than this spends most of its time outside its file's lock, so a second writer helps.
+const LONG_WRITE: u64 = 32 << 10;
+/// How many copies are looked at for one that can go on. Thousands may be waiting for one file.
+const LOOK_AHEAD: usize = 64;
+
+/// The most threads that are replaced while they hang.
+const MOST_REPLACED: usize = 16;
+
+pub(crate) struct LocalCopies {
+    /// The engine's, for errors.
+    name: String,
+    table: Arc<Table>,
+    pool: Arc<CopyPool>,
+    poller: Arc<Poller>,
+    clock: Clock,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    copies: BTreeMap<TransferId, LocalCopy>,
+    last_id: TransferId,
+    last_served: TransferId,
+    /// Threads of the pool that are taking turns, or are about to.
+    runners: usize,
+    /// The turns that threads are in.
+    turns: Vec<Turn>,
+    closed: bool,
+}
+
+struct LocalCopy {
+    completion: Arc<Completion>,
+    writes: bool,
+    rest: Slice,
+    /// The file that its next chunk begins by writing to, if that takes one writer at a time.
+    next_file: Option<DeviceId>,
+    deadline: Time,
+    /// Chunks that threads are copying.
+    out: usize,
+    started: bool,
+    failure: Option<Error>,
+}
+
+/// One thread's copying of one chunk.
+#[derive(Clone, Copy, PartialEq)]
+struct Turn {
+    copy: TransferId,
+    /// The file that it is writing, on whose lock a second writer would only spin.
+    file: Option<DeviceId>,
+    started_at: Time,
+}
+
+impl LocalCopies {
+    pub fn new(name: &str, table: &Arc<Table>, pool: &Arc<CopyPool>, poller: &Arc<Poller>, clock: Clock) -> Arc<Self> {
+        Arc::new(Self {
+            name: name.to_owned(),
+            table: Arc::clone(table),
+            pool: Arc::clone(pool),
+            poller: Arc::clone(poller),
+            clock,
+            state: Mutex::default(),
+        })
+    }
+
+    /// Starts a copy, after waiting for room if there is the limit of them.
+    pub fn submit(
+        self: &Arc<Self>,
+        writes: bool,
+        rest: Slice,
+        deadline: Time,
+        completion: &Arc<Completion>,
+    ) -> Result<TransferId> {
+        let mut state = lock(&self.state);
+        while state.copies.len() >= MAX_ACTIVE_TRANSFERS {
+            drop(state);
+            if self.clock.now() >= deadline {
+                return Err(Error::ended(&self.name, &Cause::TimedOut, Effect::Untouched));
+            }
+            std::thread::sleep(SPIN);
+            state = lock(&self.state);
+        }
+        // Both are checked under the lock that closing and deregistering take to find what to stop.
+        if state.closed {
+            return Err(Error::closed());
+        }
+        if let Some(memory) = completion.locals.revoked() {
+            return Err(stale(memory));
+        }
+        let now = self.clock.now();
+        self.add_runner(&mut state, now).map_err(|error| Error::system("start a thread", error))?;
+        self.poller.wake_by(now, now + STALL_CHECK);
+        state.last_id += 1;
+        let id = state.last_id;
+        let next_file = self.first_file(writes, &rest);
+        let completion = Arc::clone(completion);
+        let copy = LocalCopy { completion, writes, rest, next_file, deadline, out: 0, started: false, failure: None };
+        state.copies.insert(id, copy);
+        Ok(id)
+    }
+
+    /// Has one more thread look for work, if there may be one. Those that hang do not count.
+    fn add_runner(self: &Arc<Self>, state: &mut State, now: Time) -> io::Result<()> {
+        let hanging = state.turns.iter().filter(|turn| turn.is_overdue(now)).count();
+        if state.runners < self.pool.width().max(2) + hanging.min(MOST_REPLACED) {
+            self.pool.spawn(Arc::clone(self) as _)?;
+            state.runners += 1;
+        }
+        Ok(())
+    }
+
+    /// Works at a copy on the thread that waits for it, for as long as it is that copy's turn.
+    pub fn help(self: &Arc<Self>, id: TransferId) {
+        let mut state = lock(&self.state);
+        loop {
+            let now = self.clock.now();
+            match state.next_waiting(now) {
+                Some(next) if next == id => state = self.take_turn(state, id, now),
+                Some(_) => return drop(self.add_runner(&mut state, now)),
+                None => return,
+            }
+        }
+    }
+
+    /// Copies the next chunk, or only ends the copy if it has failed.
+    fn take_turn<'a>(
+        self: &'a Arc<Self>,
+        mut state: MutexGuard<'a, State>,
+        id: TransferId,
+        now: Time,
+    ) -> MutexGuard<'a, State> {
+        state.last_served = id;
+        let copy = state.copies.get_mut(&id).expect("it has just been chosen");
+        if now >= copy.deadline {
+            copy.stop(&self.name, &Cause::TimedOut);
+        }
+        let writes = copy.writes;
+        let chunk = copy.failure.is_none().then(|| copy.rest.split_front(CHUNK));
+        let turn = Turn { copy: id, file: copy.next_file, started_at: now };
+        copy.next_file = self.first_file(writes, &copy.rest);
+        copy.out += 1;
+        copy.started |= chunk.is_some();
+        state.turns.push(turn);
+        if state.next_waiting(now).is_some() {
+            _ = self.add_runner(&mut state, now);
+        }
+        drop(state);
+
+        let copied = chunk.map_or(Ok(()), |chunk| self.copy_chunk(writes, &chunk));
+
+        let mut state = lock(&self.state);
+        let at = state.turns.iter().position(|other| *other == turn).expect("only this thread removes its turn");
+        state.turns.swap_remove(at);
+        self.update(state, id, |copy| {
+            copy.out -= 1;
+            copy.failure = copy.failure.take().or(copied.err());
+        });
+        lock(&self.state)
+    }
+
+    /// Changes a copy, and ends it if nothing is left to do.
+    fn update(&self, mut state: MutexGuard<State>, id: TransferId, change: impl FnOnce(&mut LocalCopy)) {
+        let Some(copy) = state.copies.get_mut(&id) else { return };
+        change(copy);
+        if copy.out > 0 || (copy.failure.is_none() && copy.rest.bytes() > 0) {
+            return;
+        }
+        let copy = state.copies.remove(&id).expect("it was found above");
+        drop(state);
+        let effect = if copy.started && copy.writes { Effect::Partial } else { Effect::Untouched };
+        let result = copy.failure.map_or(Ok(Output::default()), |error| Err(error.with(effect)));
+        copy.completion.end(result, self.clock.now());
+    }
+
+    /// Lets no more of a copy begin. One that was nearly done still succeeds.
+    pub fn stop(&self, id: TransferId, cause: &Cause) {
+        self.update(lock(&self.state), id, |copy| copy.stop(&self.name, cause));
+    }
+
+    /// Stops the copies that use a region as their local end, and returns them.
+    pub fn stop_users_of(&self, region: RegionId) -> Vec<Arc<Completion>> {
+        self.stop_all(&Cause::Deregistered(region), |copy| copy.completion.locals.contains(region))
+    }
+
+    fn stop_all(&self, cause: &Cause, which: impl Fn(&LocalCopy) -> bool) -> Vec<Arc<Completion>> {
+        let state = lock(&self.state);
+        let chosen = state.copies.iter().filter(|(_, copy)| which(copy));
+        let (ids, completions): (Vec<_>, _) = chosen.map(|(id, copy)| (*id, Arc::clone(&copy.completion))).unzip();
+        drop(state);
+        for id in ids {
+            self.stop(id, cause);
+        }
+        completions
+    }
+
+    /// The timer's part: ends the copies whose deadline has passed while they waited, and replaces threads that hang.
+    pub fn check(self: &Arc<Self>, now: Time) {
+        self.stop_all(&Cause::TimedOut, |copy| now >= copy.deadline);
+        let mut state = lock(&self.state);
+        if state.next_waiting(now).is_some() {
+            _ = self.add_runner(&mut state, now);
+        }
+        if !state.copies.is_empty() {
+            self.poller.wake_by(now, now + STALL_CHECK);
+        }
+    }
+
+    /// Stops every copy, and refuses more. Each ends when its last chunk does.
+    pub fn close(&self) {
+        lock(&self.state).closed = true;
+        self.stop_all(&Cause::Closed, |_| true);
+    }
+
+    /// The file that these ranges begin by writing to from host memory, if it takes one writer at a time. From another
+    /// medium a second writer has something to do meanwhile.
+    fn first_file(&self, writes: bool, ranges: &Slice) -> Option<DeviceId> {
+        let Range { local_region, region, .. } = ranges.ranges().next().filter(|range| range.len >= LONG_WRITE)?;
+        let (to, from) = if writes { (region, local_region) } else { (local_region, region) };
+        let to = self.table.get(to).ok()?;
+        let is_from_host = self.table.get(from).ok()?.backing.medium.is_host();
+        to.backing.device.filter(|_| to.backing.has_one_writer && is_from_host)
+    }
+
+    fn copy_chunk(&self, writes: bool, chunk: &Slice) -> Result<()> {
+        let (ranges, mut moves): (Vec<Range>, _) = (chunk.ranges().collect(), Vec::new());
+        for run in ranges.chunk_by(|a, b| (a.local_region, a.region) == (b.local_region, b.region)) {
+            let refused = |id| move |status| Error::ended(&self.name, &Cause::Refused(status, id), Effect::Untouched);
+            let [local, far] = [run[0].local_region, run[0].region].map(|id| self.table.get(id).map_err(refused(id)));
+            let (local, far) = (local?, far?);
+            moves.clear();
+            for range in run {
+                let ends = [range.local as usize, check_local(&far, range.offset, range.len, writes)? as usize];
+                moves.push(Move {
+                    to: ends[usize::from(writes)],
+                    from: ends[usize::from(!writes)],
+                    len: range.len as usize,
+                });
+            }
+            let (to, from) = if writes { (&far, &local) } else { (&local, &far) };
+            let _pins = (to.pin().ok_or_else(|| stale(to))?, from.pin().ok_or_else(|| stale(from))?);
+            // SAFETY: both ends have been checked against their regions, which are pinned and covered by no reference.
+            unsafe { copy_between(to.backing.medium, from.backing.medium, &moves) }.map_err(|error| {
+                Error::new(
+                    ErrorKind::Fault,
+                    format!("cannot copy from region {} to region {}: {error}", from.id, to.id),
+                )
+            })?;
+        }
+        Ok(())
+    }
+}
+
+impl Task for LocalCopies {
+    fn run(self: Arc<Self>) {
+        let mut state = lock(&self.state);
+        loop {
+            let now = self.clock.now();
+            let Some(id) = state.next_waiting(now) else { break };
+            state = self.take_turn(state, id, now);
+        }
+        state.runners -= 1;
+    }
+}
+
+impl State {
+    /// Copies take turns, so that a short one does not wait for a long one. One that hangs takes no further thread.
+    fn next_waiting(&self, now: Time) -> Option<TransferId> {
+        let in_turn = self.copies.range(self.last_served + 1..).chain(self.copies.range(..=self.last_served));
+        let waiting = in_turn.filter(|(_, copy)| copy.out == 0 || (copy.failure.is_none() && copy.rest.bytes() > 0));
+        let is_free = |id: TransferId, copy: &LocalCopy| {
+            let is_in_the_way = |turn: &Turn| {
+                (turn.file.is_some() && turn.file == copy.next_file) || (turn.copy == id && turn.is_overdue(now))
+            };
+            !self.turns.iter().any(is_in_the_way)
+        };
+        waiting.take(LOOK_AHEAD).find(|(id, copy)| is_free(**id, copy)).map(|(id, _)| *id)
+    }
+}
+
+impl Turn {
+    fn is_overdue(&self, now: Time) -> bool {
+        now >= self.started_at + STALL_TIMEOUT
+    }
+}
+
+impl LocalCopy {
+    fn stop(&mut self, engine: &str, cause: &Cause) {
+        if self.failure.is_none() && self.rest.bytes() > 0 {
+            self.failure = Some(Error::ended(engine, cause, Effect::Untouched));
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! A lane's stream, with its two buffers.
+
+use std::io;
+
+use super::receiver::Receiver;
+use super::sender::Sender;
+use crate::rail::seam::Stream;
+
+/// Bytes that a lane moves in one direction before it lets the thread look at others.
+pub(super) const TURN_BUDGET: u64 = 1 << 20;
+
+pub(super) struct Buffered {
+    pub stream: Box<dyn Stream>,
+    pub tx: Sender,
+    pub rx: Receiver,
+}
+
+impl Buffered {
+    pub fn new(stream: Box<dyn Stream>) -> Self {
+        Self { stream, tx: Sender::default(), rx: Receiver::default() }
+    }
+
+    pub fn flush(&mut self) -> io::Result<bool> {
+        self.tx.flush(&mut *self.stream)
+    }
+
+    /// Whether another frame may be appended, after sending some if need be.
+    pub fn has_room(&mut self) -> io::Result<bool> {
+        self.tx.has_room(&mut *self.stream)
+    }
+
+    pub fn fill(&mut self) -> io::Result<bool> {
+        self.rx.fill(&mut *self.stream)
+    }
+
+    pub fn moved(&self) -> u64 {
+        self.tx.moved + self.rx.moved
+    }
+}

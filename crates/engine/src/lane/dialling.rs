@@ -1,0 +1,80 @@
+//! A lane's handshake, at the end that dials.
+
+use std::sync::Arc;
+
+use polyrail_proto::LaneId;
+use polyrail_proto::handshake::{Dialler, Terms};
+use polyrail_proto::pairing::Route;
+use polyrail_proto::wire::WireError;
+
+use super::broken::Broken;
+use super::buffered::Buffered;
+use super::context::Context;
+use super::events::LaneEvents;
+use super::handshake::{next_message, stranger};
+use crate::base::driver::DriverState;
+use crate::base::token::nonce;
+use crate::rail::seam::{Rail, Upgrade};
+
+pub(super) struct Dialling {
+    pub connected: bool,
+    dialler: Option<Dialler>,
+    /// Set if the lane is to move onto a fabric.
+    fabric_route: Option<Box<Route>>,
+    /// Its stream there, from the hello until the welcome.
+    upgrade: Option<Box<dyn Upgrade>>,
+    welcomed: bool,
+}
+
+impl Dialling {
+    pub fn new(route: &Route) -> Self {
+        let fabric_route = route.transport.is_fabric().then(|| Box::new(route.clone()));
+        Self { connected: false, dialler: None, fabric_route, upgrade: None, welcomed: false }
+    }
+
+    /// Returns whether the lane is open.
+    pub fn advance(
+        &mut self,
+        context: &Context,
+        rail: &dyn Rail,
+        driver: &Arc<DriverState>,
+        link: &dyn LaneEvents,
+        id: LaneId,
+        wire: &mut Buffered,
+    ) -> Result<bool, Broken> {
+        if !self.connected && wire.stream.is_connected() {
+            self.connected = true;
+            link.replied(context, id, &mut Vec::new())?;
+        }
+        while !self.welcomed {
+            let Some(message) = next_message(wire)? else { return Ok(false) };
+            let Some(dialler) = &self.dialler else {
+                let (dialler, mut hello) =
+                    Dialler::hello(context.identity(), nonce()?, Some((id, link.incarnation())), &message)?;
+                if let Some(route) = &self.fabric_route {
+                    let upgrade = self.upgrade.insert(rail.upgrade(&route.local, driver, true)?);
+                    hello = upgrade.terms(route.transport.to_string(), route.remote.clone()).attach(&hello);
+                }
+                wire.tx.bytes.extend(hello);
+                self.dialler = Some(dialler);
+                continue;
+            };
+            link.card_received(context, dialler.finish(context.identity(), &message)?);
+            if let Some(mut upgrade) = self.upgrade.take() {
+                upgrade.join(&Terms::of(&message)?.ok_or(WireError::Malformed("welcome"))?)?;
+                // A key would let the listener read all of a region, which it could not do by dialling us.
+                if stranger(context, wire)?.is_some() {
+                    upgrade.export_nothing();
+                }
+                wire.stream = upgrade;
+            }
+            self.welcomed = true;
+        }
+        // A lane on a fabric opens only once a message has crossed that each way.
+        if self.fabric_route.is_some() && !wire.fill()? && !wire.stream.is_connected() {
+            return Ok(false);
+        }
+        link.opened(context, id, rail.slice_limits());
+        Ok(true)
+    }
+}

@@ -1,0 +1,75 @@
+//! The connections that peers have opened to us: those in their handshake, and the open lanes.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use polyrail_proto::limits::MAX_HANDSHAKES;
+use polyrail_proto::pairing::{Failure, FailureKind};
+use polyrail_proto::target::{Fence, Lanes, Session};
+use polyrail_proto::{LaneId, Time};
+
+use crate::base::poller::Key;
+use crate::base::sync::lock;
+
+const HANDSHAKE: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub(crate) struct InboundLanes(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    /// Connections in their handshake and when each came, oldest first.
+    arriving: BTreeMap<Key, Time>,
+    open: Lanes<Key>,
+    warned_at: Option<Time>,
+}
+
+impl InboundLanes {
+    pub(super) fn arrive(&self, key: Key, now: Time) {
+        lock(&self.0).arriving.insert(key, now);
+    }
+
+    pub fn has_handshakes(&self) -> bool {
+        !lock(&self.0).arriving.is_empty()
+    }
+
+    /// Takes the oldest handshake, if it is too old or there are too many. The caller closes it.
+    pub(super) fn take_expired(&self, now: Time) -> Option<Key> {
+        let arriving = &mut lock(&self.0).arriving;
+        let (_, &since) = arriving.first_key_value()?;
+        if arriving.len() <= MAX_HANDSHAKES && now < since + HANDSHAKE {
+            return None;
+        }
+        arriving.pop_first().map(|(key, _)| key)
+    }
+
+    /// Counts a connection as an open lane, unless there are too many.
+    pub(super) fn admit(&self, key: Key, initiator: u64, lane: LaneId) -> Option<Session> {
+        let mut state = lock(&self.0);
+        let session = state.open.open(key, initiator, lane)?;
+        state.arriving.remove(&key);
+        Some(session)
+    }
+
+    /// A connection has closed during its handshake.
+    pub(super) fn handshake_failed(&self, key: Key, failure: &Failure, now: Time) {
+        let mut state = lock(&self.0);
+        state.arriving.remove(&key);
+        // At most a line a second, so that strangers cannot fill the log.
+        if failure.kind >= FailureKind::Full && state.warned_at.is_none_or(|at| now > at + Duration::from_secs(1)) {
+            state.warned_at = Some(now);
+            drop(state);
+            log::warn!("refused a connection: {failure}");
+        }
+    }
+
+    /// An open lane has closed, and applies nothing more.
+    pub(super) fn closed(&self, session: Session, now: Time) {
+        lock(&self.0).open.close(now, session);
+    }
+
+    pub(super) fn fence(&self, initiator: u64, lane: LaneId) -> Fence<Key> {
+        lock(&self.0).open.fence(initiator, lane)
+    }
+}

@@ -1,0 +1,151 @@
+//! What a shared endpoint keeps for one of its lanes.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::io;
+use std::sync::Arc;
+
+use polyrail_proto::RegionId;
+use polyrail_proto::flow::{Flow, HEADER, Kind};
+
+use super::buffers::Buffers;
+use super::library::{Local, PeerId};
+use crate::base::driver::DriverState;
+
+/// A read that is yet to be done.
+#[derive(Clone, Copy)]
+pub(super) struct Read {
+    /// The number of the pull that it is part of.
+    pub pull: u64,
+    pub region: RegionId,
+    pub into: Local,
+    pub key: u64,
+    pub address: u64,
+}
+
+/// The reads for one export.
+#[derive(Default)]
+pub(super) struct Pull {
+    pub reads_left: usize,
+    pub failed: bool,
+    /// It failed for a reason that would recur, so the exporter should send bytes instead.
+    pub refused: bool,
+}
+
+pub(super) struct LaneState {
+    pub driver: Arc<DriverState>,
+    pub peer: Option<PeerId>,
+    pub flow: Flow,
+    pub failure: Option<io::Error>,
+    /// Messages that the endpoint has yet to take, and how many it has taken and not finished.
+    pub outbox: VecDeque<Local>,
+    pub sending: usize,
+
+    /// The peer's keys, as imported.
+    pub keys: BTreeMap<RegionId, u64>,
+    /// Keys that it has closed, which are released once no read could be using them.
+    pub stale_keys: Vec<u64>,
+    /// Oldest first, from number `first_pull` on.
+    pub pulls: VecDeque<Pull>,
+    pub first_pull: u64,
+    /// Reads that the endpoint has yet to take, and how many it has taken and not finished.
+    pub queued: VecDeque<Read>,
+    pub reading: usize,
+    pub bytes_reading: usize,
+
+    /// Our regions whose keys the peer has, and those that it is yet to hear are closed.
+    pub keys_sent: BTreeSet<RegionId>,
+    pub withdrawn: Vec<RegionId>,
+    /// The regions of each export that the peer may still be reading, from number `first_export` on.
+    pub exports: VecDeque<Vec<RegionId>>,
+    pub first_export: u64,
+}
+
+impl LaneState {
+    pub fn new(driver: Arc<DriverState>, dialled: bool) -> Self {
+        Self {
+            driver,
+            peer: None,
+            flow: Flow::new(dialled),
+            failure: None,
+            outbox: VecDeque::new(),
+            sending: 0,
+            keys: BTreeMap::new(),
+            stale_keys: Vec::new(),
+            pulls: VecDeque::new(),
+            first_pull: 0,
+            queued: VecDeque::new(),
+            reading: 0,
+            bytes_reading: 0,
+            keys_sent: BTreeSet::new(),
+            withdrawn: Vec::new(),
+            exports: VecDeque::new(),
+            first_export: 0,
+        }
+    }
+
+    /// Queues a message whose body is in `buffer` already, after room for the header.
+    ///
+    /// # Safety
+    /// The buffer must be from this endpoint's [`Buffers`], with room for the header and `body` bytes, and nothing else
+    /// may have it.
+    pub unsafe fn queue(&mut self, kind: Kind, mut buffer: Local, body: usize) {
+        // SAFETY: the caller vouches for the buffer.
+        unsafe { buffer.span.pointer().copy_from(self.flow.stamp(kind).as_ptr(), HEADER) };
+        buffer.span.len = HEADER + body;
+        self.outbox.push_back(buffer);
+    }
+
+    /// Queues a short message.
+    pub fn queue_short(&mut self, buffers: &mut Buffers, kind: Kind, body: &[u8]) -> io::Result<()> {
+        let buffer = buffers.take()?;
+        assert!(HEADER + body.len() <= buffer.span.len);
+        // SAFETY: the buffer has just been taken, and the body fits.
+        unsafe {
+            buffer.span.pointer().add(HEADER).copy_from(body.as_ptr(), body.len());
+            self.queue(kind, buffer, body.len());
+        }
+        Ok(())
+    }
+
+    pub fn check(&self) -> io::Result<()> {
+        self.failure.as_ref().map_or(Ok(()), |error| Err(io::Error::other(error.to_string())))
+    }
+
+    pub fn arrive(&mut self, message: Vec<u8>) {
+        if let Err(error) = self.flow.arrive(message) {
+            self.failure.get_or_insert(io::Error::other(error));
+        }
+        while self.first_export < self.flow.exports_returned() && self.exports.pop_front().is_some() {
+            self.first_export += 1;
+        }
+    }
+
+    /// One of a pull's reads is over. Returns whether that finishes the oldest pull.
+    pub fn end_read(&mut self, number: u64, failed: bool) -> bool {
+        if let Some(pull) = self.pulls.get_mut((number - self.first_pull) as usize) {
+            pull.reads_left -= 1;
+            pull.failed |= failed;
+        }
+        self.has_pulled()
+    }
+
+    /// Whether either end is reading.
+    pub fn has_bulk(&self) -> bool {
+        self.reading > 0 || !self.exports.is_empty()
+    }
+
+    pub fn has_pulled(&self) -> bool {
+        self.pulls.front().is_some_and(|pull| pull.reads_left == 0)
+    }
+
+    /// Gives up the reads into a region that have not been posted.
+    pub fn unqueue(&mut self, region: RegionId) {
+        for read in std::mem::take(&mut self.queued) {
+            if read.region == region { _ = self.end_read(read.pull, true) } else { self.queued.push_back(read) }
+        }
+    }
+
+    pub fn exports(&self, region: RegionId) -> bool {
+        self.exports.iter().any(|regions| regions.contains(&region))
+    }
+}

@@ -1,0 +1,195 @@
+//! The seam between the engine and its ways out.
+//!
+//! A [`Rail`] finds its devices and opens connections. Each connection is a [`Stream`], which carries frames and the
+//! payloads that are copied. It may also be [`Direct`]: one end then exports a payload, and the other posts a pull of it.
+//! None of them stripes, retries or knows a frame, since that is written once above them.
+
+use std::io;
+use std::sync::Arc;
+
+use polyrail_proto::RegionId;
+use polyrail_proto::handshake::Terms;
+use polyrail_proto::initiator::SliceLimits;
+use polyrail_proto::pairing::Route;
+use polyrail_proto::wire::{Card, RailInfo, RemoteSpan, Transport};
+
+use crate::base::driver::DriverState;
+use crate::base::report::RailReport;
+use crate::base::socket::{Interest, Socket};
+use crate::copy::queue::WorkQueue;
+use crate::memory::payload::Payload;
+use crate::memory::registered::Memory;
+use crate::memory::span::Span;
+
+/// What a kind of rail has on this machine now.
+#[derive(Default)]
+pub(crate) struct Scan {
+    pub usable: Vec<RailInfo>,
+    /// Every device, with the reason for each that is not usable.
+    pub reports: Vec<RailReport>,
+    /// Every socket to accept from.
+    pub listeners: Vec<Socket>,
+}
+
+/// All the rails of one kind.
+pub(crate) trait Rail: Send + Sync {
+    fn transport(&self) -> Transport;
+
+    /// The sizes of slice that suit it.
+    fn slice_limits(&self) -> SliceLimits;
+
+    /// Looks at the machine again, and listens on what is new.
+    fn scan(&self) -> Scan;
+
+    /// Whether the peer's rails of this kind are worth dialling from here.
+    fn may_reach(&self, _peer: &Card) -> bool {
+        true
+    }
+
+    /// Starts a connection without blocking.
+    fn dial(&self, route: &Route, peer: &Card) -> io::Result<Box<dyn Stream>>;
+
+    /// Takes over a connection from one of its listeners.
+    fn accept(&self, socket: socket2::Socket) -> io::Result<Box<dyn Stream>>;
+
+    /// For a rail whose lanes shake hands over TCP: the stream that a lane moves to afterwards, on the named device.
+    fn upgrade(&self, _device: &str, _lane: &Arc<DriverState>, _dialled: bool) -> io::Result<Box<dyn Upgrade>> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// Whether a silent connection's path is known to work, so that the silence is the peer's own.
+    fn path_works(&self, socket: &Socket) -> bool;
+
+    /// A region has been registered with the engine. This runs on the thread that did so, and may block.
+    fn register(&self, _memory: &Memory) {}
+
+    /// A region has been revoked. When this returns, no device of this rail can touch it.
+    fn deregister(&self, _region: RegionId) {}
+
+    /// Whether the named device can read and write GPU memory itself.
+    fn reaches_gpus(&self, _device: &str) -> bool {
+        false
+    }
+
+    /// Stops listening, and releases what it keeps.
+    fn close(&self);
+}
+
+/// How a payload travels.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum SendMode {
+    /// It is copied during [`Stream::send`].
+    #[default]
+    Copied,
+    /// It goes through `send`, but may be read from its source at any later time.
+    ZeroCopy,
+    /// The receiver pulls it, at any later time.
+    Exported,
+}
+
+/// An ordered stream of bytes in each direction. No call blocks, and a count of zero means "not now".
+pub(crate) trait Stream: Send {
+    /// The socket whose readiness wakes its lane.
+    fn socket(&self) -> &Socket;
+
+    /// Whether the far end has taken the connection.
+    fn is_connected(&self) -> bool;
+
+    /// Its way of moving payloads outside the stream, if it has one.
+    fn direct(&mut self) -> Option<&mut dyn Direct> {
+        None
+    }
+
+    /// Whether a large payload in host memory is best sent as [`SendMode::ZeroCopy`].
+    fn prefers_zero_copy(&self, _payload: &Payload) -> bool {
+        false
+    }
+
+    /// Takes a prefix of `head` and then `spans`, and returns its length. `head` is always copied.
+    ///
+    /// # Safety
+    /// The spans must be readable during the call.
+    unsafe fn send(&mut self, head: &[u8], spans: &[Span], mode: SendMode) -> io::Result<usize>;
+
+    /// Passes on what `send` took and still holds. Returns whether nothing is left.
+    fn flush(&mut self) -> io::Result<bool> {
+        Ok(true)
+    }
+
+    /// Fills a prefix of `spans` and then `spare`, and returns its length. The end of the stream is an error.
+    ///
+    /// # Safety
+    /// They must be writable during the call, with no reference in use over them.
+    unsafe fn receive(&mut self, spans: &[Span], spare: Span) -> io::Result<usize>;
+
+    /// As `receive`, for small requests whose replies are being delayed. The network's own acknowledgement may be
+    /// delayed too, until the next `receive` or `acknowledge`.
+    ///
+    /// # Safety
+    /// As for `receive`.
+    unsafe fn receive_delaying_ack(&mut self, spare: Span) -> io::Result<usize> {
+        // SAFETY: the caller vouches for it.
+        unsafe { self.receive(&[], spare) }
+    }
+
+    /// Sends what `receive_delaying_ack` has delayed. It must come before sleeping or closing.
+    fn acknowledge(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Turns what the lane waits for into what its socket must be watched for.
+    fn prepare_to_sleep(&mut self, wanted: Interest) -> Interest {
+        wanted
+    }
+
+    /// Its socket has been reported ready.
+    fn wake(&mut self) {}
+
+    /// Releases what it no longer needs. Called about once a second while the engine is in use.
+    fn tidy(&mut self, _idle: bool) {}
+
+    /// Makes the coming close drop whatever has not been sent.
+    fn abort(&mut self) {}
+
+    /// How it moves bytes, for a report.
+    fn note(&self) -> String {
+        String::new()
+    }
+}
+
+/// What a payload is about to be used for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Export,
+    Pull,
+}
+
+/// Moves payloads outside the stream. The sender exports one, and the receiver posts a pull of it to this queue.
+///
+/// A pull that fails leaves its payload [interrupted](Payload::interrupt), and the peer sends that again. One into a
+/// file or GPU may complete with a payload that still [needs its store](Payload::needs_store).
+pub(crate) trait Direct: WorkQueue {
+    /// Whether a payload can be used now. If not, slow work such as registering it has been posted, and wakes the lane.
+    fn prepare(&mut self, _payload: &Payload, _purpose: Purpose) -> bool {
+        true
+    }
+
+    /// Appends where the peer can pull each span from, and returns whether it can. If not, the payload is sent.
+    fn export(&mut self, payload: &Payload, exports: &mut Vec<RemoteSpan>) -> bool;
+
+    /// Whether a pull by either end is under way, which shows no progress until it ends and may need polling to move.
+    fn is_busy(&self) -> bool {
+        false
+    }
+}
+
+/// A stream whose two ends learn of each other from the terms on their handshake.
+pub(crate) trait Upgrade: Stream {
+    /// Our side of the terms, which name the kind of rail and the listener's device.
+    fn terms(&self, transport: String, device: String) -> Terms;
+
+    fn join(&mut self, theirs: &Terms) -> io::Result<()>;
+
+    /// Has all that we send travel in the stream, so that the peer is given no key to our memory.
+    fn export_nothing(&mut self);
+}
