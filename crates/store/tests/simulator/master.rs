@@ -48,6 +48,7 @@ impl World {
     pub fn start_master(&mut self) {
         let (id, clock) = (self.masters.len(), 1 + self.now / MILLISECOND);
         let sabotage = self.sabotage;
+        self.note_restart();
         let disk = self.disks.last_mut().expect("there is always a disk");
         let is_blank = disk.owner.replace(id).is_none();
         disk.revision = 0;

@@ -10,6 +10,8 @@ pub struct Revivals {
     forgotten: Moment,
     /// The last change that was made while the leader did not know of some holder with objects.
     unshared: Moment,
+    /// The last of those that was made while a second master ran.
+    split: Moment,
     /// The last change of state, until a witness has told the leader what came before.
     handover: Option<Handover>,
 }
@@ -32,8 +34,7 @@ impl World {
         };
         let witnesses: Vec<_> = (0..self.holders.len()).filter(is_witness).collect();
         let is_troubled = |id: &usize| self.holders[*id].suspect_until > self.now || self.holders[*id].link.is_none();
-        let has_rivals = self.masters.iter().filter(|master| master.directory.is_some()).count() > 1;
-        let is_disturbed = has_rivals || !self.plan.is_elected || witnesses.iter().all(is_troubled);
+        let is_disturbed = self.has_rivals() || !self.plan.is_elected || witnesses.iter().all(is_troubled);
         let revivals = &mut self.revivals;
         revivals.forgotten = revivals.forgotten.max(revivals.unshared);
         if let Some(unfinished) = revivals.handover.replace(Handover { at, witnesses, is_disturbed }) {
@@ -56,9 +57,24 @@ impl World {
     pub fn note_answer(&mut self) {
         let is_known = |id| self.disk().durable.members.iter().any(|member| Some(member.id) == id);
         let mut with_objects = self.holders.iter().filter(|it| it.is_alive && it.ledger.records().next().is_some());
-        if self.revivals.handover.is_some() || with_objects.any(|holder| !is_known(holder.member)) {
+        let misses_a_holder = with_objects.any(|holder| !is_known(holder.member));
+        if self.revivals.handover.is_some() || misses_a_holder {
             self.revivals.unshared = self.checker.moment();
         }
+        if misses_a_holder && self.has_rivals() {
+            self.revivals.split = self.checker.moment();
+        }
+    }
+
+    /// A master that restarts forgets what it changed for holders that it has never heard of. It can refuse those
+    /// that have been without a master since, but not those that a rival has served.
+    pub fn note_restart(&mut self) {
+        self.revivals.forgotten = self.revivals.forgotten.max(self.revivals.split);
+        self.update_excuses();
+    }
+
+    fn has_rivals(&self) -> bool {
+        self.masters.iter().filter(|master| master.directory.is_some()).count() > 1
     }
 
     pub fn note_arrivals(&mut self) {

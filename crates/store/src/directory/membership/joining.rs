@@ -27,6 +27,7 @@ fn current_until(list: &MemberList, member: Version) -> Version {
 impl Directory {
     /// Returns whether the connection stays open.
     pub(crate) fn join(&mut self, conn: Conn, join: Join) -> bool {
+        self.heard_holder_at = Some(self.now);
         let id = match self.find_place(&join) {
             Ok(id) => id,
             Err(refusal) => {
@@ -56,6 +57,12 @@ impl Directory {
             // A later master exists, so this one may do nothing to the holder.
             return Err(None);
         }
+        let has_reported_since =
+            |it: &HolderEntry| it.stamps == join.stamps && it.standing == Standing::Serving && it.session > join.latest;
+        if self.catalog.holders.iter().any(|(_, holder)| has_reported_since(holder)) {
+            // This message was delayed.
+            return Err(None);
+        }
         let known = self.find_earlier_place(join).map(|id| (id, &self.catalog.holders[id]));
         match known {
             Some((_, holder)) if holder.departure.is_some() => return Err(None),
@@ -63,10 +70,8 @@ impl Directory {
                 if join.membership == Some(self.membership(id)) {
                     return Ok(id);
                 }
-                // An older message was only delayed. After a newer one it is admitted like any that returns.
-                if join.latest > holder.session {
-                    self.expel(id, "it has followed another master");
-                }
+                // Its next attempt is admitted like that of any holder that returns.
+                self.expel(id, "it has followed another master");
                 return Err(None);
             }
             _ => {}
