@@ -38,8 +38,8 @@ mod _native {
     use crate::{
         batch::Batch,
         compat::{
-            BlockingBatches, Directory, FileMap, Job, LocalMap, PreparedList, RemoteMap, Request, flatten_triples,
-            read_manifest,
+            BlockingBatches, Directory, FileMap, LocalMap, PreparedList, RemoteMap, Request, StartedTransfer,
+            flatten_triples, read_manifest,
         },
         engine::Engine,
         lifetime::close_all,

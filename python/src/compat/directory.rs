@@ -84,14 +84,14 @@ impl Directory {
     }
 
     /// Starts the same without waiting. Raises if it is refused at once.
-    fn start(this: Bound<'_, Self>, target: PyBackedStr, write: bool, ranges: Ranges<'_>) -> Result<Job> {
+    fn start(this: Bound<'_, Self>, target: PyBackedStr, write: bool, ranges: Ranges<'_>) -> Result<StartedTransfer> {
         let (py, directory) = (this.py(), this.get());
         let order = directory.order(target, write, ranges, None)?;
         let mut attempt = directory.first_attempt(py, &order, Duration::ZERO)?;
         if matches!(attempt.progress, Progress::Ended(Err(_))) {
             directory.settle(py, &order, &mut attempt)?;
         }
-        Ok(Job { directory: this.unbind(), order, attempt })
+        Ok(StartedTransfer { directory: this.unbind(), order, attempt })
     }
 
     /// Reaches the engine that listens at `target` now. Gives the address of its oldest region.
@@ -207,14 +207,14 @@ impl Directory {
 
 /// A transfer that was started without waiting.
 #[pyclass(module = "polyrail._native")]
-pub struct Job {
+pub struct StartedTransfer {
     directory: Py<Directory>,
     order: Order,
     attempt: Attempt,
 }
 
 #[pymethods]
-impl Job {
+impl StartedTransfer {
     /// Whether it has succeeded. Raises if it failed.
     fn poll(&mut self, py: Python<'_>) -> Result<bool> {
         if let Progress::Running(transfer) = &self.attempt.progress

@@ -11,7 +11,7 @@ mod request;
 mod targets;
 
 pub use blocking::BlockingBatches;
-pub use directory::{Directory, Job};
+pub use directory::{Directory, StartedTransfer};
 pub use files::FileMap;
 pub use local::LocalMap;
 pub use remote::{RemoteMap, read_manifest};

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use crate::base::sync::random;
 use crate::net::context::Context;
 use crate::net::frame::{self, MAX_FRAME};
-use crate::net::link::{Link, SILENCE};
+use crate::net::link::{MasterLink, SILENCE};
 use crate::net::masters::DialFailure;
 use crate::transfer::mover::Mover;
 use crate::wire::{FromMaster, Request, Response, ToMaster};
@@ -22,8 +22,8 @@ pub struct Channel {
 pub struct Line {
     /// Stays the same across connections, so that the master can close the one that a new one replaces.
     id: u64,
-    link: Option<Link>,
-    /// The event log's, when the link opened.
+    link: Option<MasterLink>,
+    /// How often a master had been lost or found when the link opened, so that each loss is logged once.
     era: u64,
     renew: Duration,
     spoke_at: Instant,
@@ -124,7 +124,7 @@ impl Channel {
         }
     }
 
-    fn open(&mut self, context: &Context, mut link: Link) -> Result<()> {
+    fn open(&mut self, context: &Context, mut link: MasterLink) -> Result<()> {
         let lost = |error| Error::new(ErrorKind::NoMaster, format!("the master is gone: {error}"));
         link.send(&ToMaster::Open { channel: self.line.id, knows_others: context.masters.are_several() })
             .map_err(lost)?;

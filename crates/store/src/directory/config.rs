@@ -54,7 +54,7 @@ pub struct RecordLimits {
     pub patterns: usize,
     /// How many changes the state lists while a holder has them too. Each costs a save.
     pub saved: usize,
-    /// How many it lists while no holder is in the pool.
+    /// How many it lists while no holder has them.
     pub saved_alone: usize,
     /// How many of a term's first changes are remembered for holders that it does not know of yet.
     pub for_strangers: usize,

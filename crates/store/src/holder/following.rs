@@ -9,7 +9,7 @@ use polyrail::internal::lock;
 
 use super::state::{Holder, HolderState, Sender};
 use crate::net::frame::{self, MAX_FRAME};
-use crate::net::link::{Link, SILENCE};
+use crate::net::link::{MasterLink, SILENCE};
 use crate::net::masters::DialFailure;
 use crate::wire::ToMaster;
 use crate::{Error, ErrorKind};
@@ -53,7 +53,7 @@ impl Holder {
         }
     }
 
-    fn follow(&self, mut link: Link) -> io::Result<Infallible> {
+    fn follow(&self, mut link: MasterLink) -> io::Result<Infallible> {
         self.introduce(link.sender()?);
         loop {
             let message = link.receive(MAX_FRAME, SILENCE, || true)?;
@@ -78,7 +78,7 @@ impl Holder {
     }
 
     /// Holds the sender throughout, so that no heartbeat goes before the request to join.
-    fn introduce(&self, link: Link) {
+    fn introduce(&self, link: MasterLink) {
         let mut state = lock(&self.state);
         if !state.closed {
             self.update_card(&mut state);

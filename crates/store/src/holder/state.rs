@@ -9,7 +9,7 @@ use polyrail::internal::{Publication, lock};
 use super::ledger::{Event, Ledger};
 use super::memory::LentMemory;
 use crate::net::context::Context;
-use crate::net::link::Link;
+use crate::net::link::MasterLink;
 use crate::net::masters::DialFailure;
 use crate::{Error, ErrorKind, Unmounted};
 
@@ -29,7 +29,7 @@ pub(crate) struct Holder {
 }
 
 pub struct Sender {
-    pub link: Link,
+    pub link: MasterLink,
     pub sent_at: Instant,
 }
 

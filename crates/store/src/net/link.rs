@@ -15,7 +15,7 @@ pub(crate) const SILENCE: Duration = Duration::from_millis(1500);
 /// How often a reader looks up from its socket.
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
-pub(crate) struct Link {
+pub(crate) struct MasterLink {
     stream: TcpStream,
     incoming: Incoming,
     outgoing: Vec<u8>,
@@ -23,7 +23,7 @@ pub(crate) struct Link {
     pub choice: u64,
 }
 
-impl Link {
+impl MasterLink {
     pub fn connect(address: SocketAddr, timeout: Duration) -> io::Result<Self> {
         let stream = TcpStream::connect_timeout(&address, timeout)?;
         // Redialling a free port of this host ends by joining a socket to itself, which keeps the master from the port.

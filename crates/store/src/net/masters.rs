@@ -17,7 +17,7 @@ use super::address::{check_any_resolves, refuse_password, resolve};
 use super::etcd::Etcd;
 use super::frame::{self};
 use super::handshake::{MAX_HANDSHAKE, Opening, Role};
-use super::link::Link;
+use super::link::MasterLink;
 use crate::base::sync::spawn;
 use crate::{Error, ErrorKind, Result};
 
@@ -106,17 +106,17 @@ impl Masters {
     }
 
     /// Whether the link still leads to the master of choice.
-    pub fn is_chosen(&self, link: &Link) -> bool {
+    pub fn is_chosen(&self, link: &MasterLink) -> bool {
         link.choice == self.choice.load(Relaxed)
     }
 
     /// Tries each master at most once.
-    pub fn dial(&self) -> std::result::Result<Link, DialFailure> {
+    pub fn dial(&self) -> std::result::Result<MasterLink, DialFailure> {
         self.survey(true)
     }
 
     /// With `trusts_last`, it looks no further if the last leader is unchanged.
-    fn survey(&self, trusts_last: bool) -> std::result::Result<Link, DialFailure> {
+    fn survey(&self, trusts_last: bool) -> std::result::Result<MasterLink, DialFailure> {
         let timeout = if self.is_alone() { LONG } else { BRIEF };
         let (mut tried, mut reasons, mut electing, mut refusal) = (Vec::new(), Vec::new(), false, None);
         let last = lock(&self.last_leader).clone();
@@ -127,7 +127,7 @@ impl Masters {
             Some(Err(error)) => reasons.push(error.to_string()),
             None => {}
         }
-        let mut best: Option<((u64, u64), Link, String)> = None;
+        let mut best: Option<((u64, u64), MasterLink, String)> = None;
         while let Some(address) = queue.pop_front().filter(|_| tried.len() < 64) {
             if tried.contains(&address) {
                 continue;
@@ -161,7 +161,7 @@ impl Masters {
         Err(DialFailure { error: refusal.unwrap_or_else(absent), electing })
     }
 
-    fn choose(&self, mut link: Link, address: String, role: Role) -> Link {
+    fn choose(&self, mut link: MasterLink, address: String, role: Role) -> MasterLink {
         let mut last = lock(&self.last_leader);
         if last.as_ref().is_some_and(|(_, last)| *last != role) {
             self.choice.fetch_add(1, Relaxed);
@@ -172,10 +172,10 @@ impl Masters {
     }
 
     /// The outer error may pass. The inner is a refusal.
-    fn reach(&self, address: &str, timeout: Duration) -> io::Result<Result<(Link, Role)>> {
+    fn reach(&self, address: &str, timeout: Duration) -> io::Result<Result<(MasterLink, Role)>> {
         let mut link = Err(io::ErrorKind::AddrNotAvailable.into());
         for address in resolve(address).map_err(io::Error::other)? {
-            link = link.or_else(|_| Link::connect(address, timeout));
+            link = link.or_else(|_| MasterLink::connect(address, timeout));
         }
         let mut link = link?;
         let greeting: Opening = link.receive(MAX_HANDSHAKE, timeout, || true)?;

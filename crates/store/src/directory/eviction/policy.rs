@@ -60,7 +60,7 @@ pub struct Policy {
     /// The objects that are in no queue, by the end of their lease.
     set_aside: BTreeSet<(u32, ObjectId)>,
     len: usize,
-    /// It wraps.
+    /// The bytes put and read so far, which is how the policy measures time. It may wrap around.
     clock: u64,
     ghosts: Ghosts,
     reuse: Reuse,

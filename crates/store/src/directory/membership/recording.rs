@@ -71,8 +71,7 @@ impl Directory {
     pub(crate) fn record_change(&mut self, keys: Keys, before: Version) {
         let at = self.next_version();
         self.record.changes.add(Change { keys, before, at }, false);
-        let is_only_here = !self.has_present_holder() && std::mem::take(&mut self.record.is_intact);
-        if is_only_here || !self.record.has_stopped_listing {
+        if !self.record.has_stopped_listing {
             self.request_save();
         }
     }
@@ -120,17 +119,22 @@ impl Directory {
         staying.map(|(_, holder)| holder.record_kept).max()
     }
 
+    /// Whether such a holder has every change that has been answered.
+    fn has_full_copy(&self) -> bool {
+        self.furthest_copy().is_some_and(|kept| kept >= self.record.confirmed.max(self.record.taken_over))
+    }
+
     fn holders_have_unlisted(&self) -> bool {
-        self.record.is_intact || self.furthest_copy().is_some_and(|kept| kept >= self.record.confirmed)
+        self.has_full_copy() || (self.record.is_intact && !self.record.has_stopped_listing)
     }
 
     pub(crate) fn changes_to_save(&mut self) -> SavedChanges {
         let limits = self.config.record;
-        let most = if self.furthest_copy().is_some() { limits.saved } else { limits.saved_alone };
+        let most = if self.has_full_copy() { limits.saved } else { limits.saved_alone };
+        self.record.has_stopped_listing = self.record.changes.own_weight > most;
         let holders_have_unlisted = self.holders_have_unlisted();
         let record = &mut self.record;
         record.says_holders_have_unlisted = holders_have_unlisted;
-        record.has_stopped_listing = record.changes.own_weight > most;
         if record.has_stopped_listing {
             return SavedChanges { listed: Vec::new(), unlisted_until: Some(EVER), holders_have_unlisted };
         }

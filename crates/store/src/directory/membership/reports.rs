@@ -17,6 +17,7 @@ impl Directory {
         for change in changes {
             if !self.record.changes.covers(&change.keys, change.before, change.at) {
                 self.record.changes.add(change, true);
+                self.record.taken_over = self.record.changes.position;
                 self.record.is_untidy = true;
                 self.request_save();
             }

@@ -29,7 +29,7 @@ impl Directory {
     /// Takes the next step for each, now that the holders have done what the last ones needed. Returns whether any did.
     pub(crate) fn advance_commit(&mut self, steps: &mut [Step], is_wanted: bool, needs: &mut Needs) -> bool {
         let mut moved = false;
-        // Last to first, for the reason that uses are counted so.
+        // Last to first, so that the later keys of a batch, which are of no use without the earlier, are evicted first.
         for step in steps.iter_mut().rev() {
             if let Step::Recording(id) = *step {
                 *step = self.install(id, needs);

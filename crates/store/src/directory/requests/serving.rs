@@ -221,8 +221,12 @@ impl Directory {
             }
             while self.catalog.objects.len() > self.config.max_objects {
                 let victim = self.first_victim(|_, _| true);
-                let others_pass = self.catalog.objects.len() > self.catalog.index.len() + 1;
-                self.evict(victim.ok_or(if others_pass { Refusal::Again } else { Refusal::Pinned { unpinned: 0 } })?);
+                let others_are_reserved = self.catalog.objects.len() > self.catalog.index.len() + 1;
+                self.evict(victim.ok_or(if others_are_reserved {
+                    Refusal::Again
+                } else {
+                    Refusal::Pinned { unpinned: 0 }
+                })?);
             }
             Ok(id)
         };

@@ -13,6 +13,8 @@ pub struct Recording {
     pub changes: Changes,
     /// A holder has the record up to here, or there was none to give it to.
     pub confirmed: u64,
+    /// Changes up to here were answered before this master recorded them, so the holders may lack them.
+    pub taken_over: u64,
     pub members_revision: u64,
     /// The members have changed, so part of the record may be needed no more.
     pub is_untidy: bool,
@@ -30,7 +32,7 @@ pub struct Recording {
 
     /// Earlier masters recorded changes up to here that only holders have.
     pub unlisted_until: Option<Version>,
-    /// Each change that the state does not list is with some member, since none has gone.
+    /// Each of those is still with some member, since none has gone.
     pub is_intact: bool,
     /// The last state to be saved lists no change of this master's, so a new one needs no save.
     pub has_stopped_listing: bool,
@@ -63,6 +65,7 @@ impl Recording {
         for change in saved.listed {
             record.changes.add(change, false);
         }
+        record.taken_over = record.changes.position;
         if !saved.holders_have_unlisted {
             record.lose_unlisted(absentees, 0);
         }
@@ -102,9 +105,7 @@ impl Recording {
         for (keys, before) in &self.for_strangers {
             if !self.changes.covers(keys, *before, since) {
                 self.changes.add(Change { keys: keys.clone(), before: *before, at: now }, false);
-                // They have been answered already, and no holder has them.
-                self.confirmed = self.changes.position;
-                self.is_intact = false;
+                self.taken_over = self.changes.position;
             }
         }
     }

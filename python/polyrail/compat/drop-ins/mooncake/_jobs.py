@@ -16,9 +16,9 @@ MOST_IDS = 65536
 class Jobs:
     def __init__(self) -> None:
         self._ids = itertools.count(1)
-        self._jobs: dict[int, tuple[_native.Job, Lock]] = {}
+        self._jobs: dict[int, tuple[_native.StartedTransfer, Lock]] = {}
 
-    def add(self, job: _native.Job) -> int:
+    def add(self, job: _native.StartedTransfer) -> int:
         batch_id = next(self._ids)
         self._jobs[batch_id] = job, Lock()
         if batch_id - MOST_IDS in self._jobs:
