@@ -280,7 +280,7 @@ pub enum Request {
     Scan { pattern: String, from: Option<Cursor>, remove: bool },
     /// Gives `Status`.
     Status,
-    /// Gives `Drained`. With `begin` it starts to drain the holder, and without it only asks.
+    /// Gives `Drain`. With `begin` it starts to drain the holder, and without it only asks.
     Drain { holder: String, begin: bool },
 }
 
@@ -332,12 +332,20 @@ pub enum Response {
         next: Option<Cursor>,
     },
     Status(Box<Status>),
-    /// `None` while the drain goes on.
-    Drained(Option<Unmounted>),
+    Drain(DrainProgress),
     /// The change needs the master's state to be saved, and this is why that fails.
     Unsaved(String),
     /// The request as a whole makes no sense.
     Invalid(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum DrainProgress {
+    NoSuchHolder,
+    /// The holder is on its way into the pool, and nothing was begun.
+    Joining,
+    Running,
+    Ended(Unmounted),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

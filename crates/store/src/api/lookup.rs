@@ -1,13 +1,13 @@
 //! The calls that only the master answers.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::store::{Store, only};
 use crate::client::batch::{Batch, ROUND_KEYS};
 use crate::client::channel::{Channel, unexpected};
 use crate::net::context::Context;
-use crate::wire::{Located, Refusal, Request, Response};
-use crate::{Description, Error, Extent, Listed, Result, Status, Unmounted};
+use crate::wire::{DrainProgress, Located, Refusal, Request, Response};
+use crate::{Description, Error, ErrorKind, Extent, Listed, Result, Status, Unmounted};
 
 const DRAIN_POLL: Duration = Duration::from_millis(50);
 
@@ -86,11 +86,24 @@ impl Store {
     pub fn drain_holder(&self, holder: &str) -> Result<Unmounted> {
         self.with_channel(|context, channel| {
             let mut begin = true;
+            let mut deadline = context.deadline();
             loop {
                 let request = Request::Drain { holder: holder.to_owned(), begin };
                 match channel.ask(context, request, context.deadline())? {
-                    Response::Drained(Some(outcome)) => return Ok(outcome),
-                    Response::Drained(None) => begin = false,
+                    Response::Drain(DrainProgress::Ended(outcome)) => return Ok(outcome),
+                    Response::Drain(DrainProgress::Running) => {
+                        begin = false;
+                        deadline = context.deadline();
+                    }
+                    Response::Drain(DrainProgress::NoSuchHolder) if begin => {
+                        return Err(Error::invalid(format!("no holder in the pool is named {holder:?}")));
+                    }
+                    // It may be on its way to a new master.
+                    Response::Drain(_) if Instant::now() < deadline => {}
+                    Response::Drain(_) => {
+                        let why = format!("holder {holder:?} has been out of the pool for {:?}", context.timeout);
+                        return Err(Error::new(ErrorKind::Unreachable, why));
+                    }
                     other => return Err(unexpected(other)),
                 }
                 context.check_open()?;

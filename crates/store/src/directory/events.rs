@@ -86,6 +86,7 @@ impl Directory {
         self.set_time(now);
         let step = now.saturating_sub(std::mem::replace(&mut self.ticked_at, now)).min(LONGEST_STEP);
         self.age_holders(step);
+        self.abandon_moves_to_late_holders();
         self.age_writers(step);
         self.catalog.policy.lapse_soft_pins(self.config.soft_pin);
         self.copying.renew_allowance();

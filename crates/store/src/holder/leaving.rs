@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use polyrail::internal::lock;
 
 use super::state::{Holder, HolderState, POLL_INTERVAL};
-use crate::{Error, Result, Unmounted};
+use crate::{Error, Pin, Result, Unmounted};
 
 /// How long closing a store or dropping a mount may spend on moving objects. Kubernetes kills a pod after 30 s.
 pub const DEFAULT_DRAIN: Duration = Duration::from_secs(25);
@@ -114,6 +114,7 @@ impl Holder {
         let deadline = Instant::now() + limit.min(LONGEST_DRAIN);
         let mut cut_short_at = None;
         let mut state = lock(&self.state);
+        let has_pins = state.ledger.records().any(|record| record.pin != Pin::None && mounts.contains(&record.mount));
         let (unanswered, failure) = loop {
             let is_unanswered = |mount: &u64| state.progress.get(mount).is_some_and(|it| it.drained.is_none());
             let unanswered: Vec<_> = mounts.iter().copied().filter(is_unanswered).collect();
@@ -123,7 +124,10 @@ impl Holder {
             let is_due = Instant::now() >= state.close_by.map_or(deadline, |close_by| close_by.min(deadline));
             if let (Some(miss), Some(since)) = (&state.failure, state.alone_since) {
                 let has_somewhere_to_go = state.ledger.has_other_members() || state.progress.len() > mounts.len();
-                if is_due || !has_somewhere_to_go || (!miss.electing && since.elapsed() >= patience) {
+                // Replacing a master's pod can take longer than a call would wait, and pins are worth that.
+                let is_worth_waiting =
+                    miss.electing || since.elapsed() < patience || (has_pins && limit < LONGEST_DRAIN);
+                if is_due || !has_somewhere_to_go || !is_worth_waiting {
                     break (unanswered, Some(miss.error.clone()));
                 }
             }

@@ -9,6 +9,8 @@ use serde::Serialize;
 
 use crate::net::frame::{self, Incoming, KEPT_BUFFER};
 use crate::net::handshake::Opening;
+use crate::net::link::SILENCE;
+use crate::wire::FromMaster;
 
 /// A connection that leaves this much unread is closed.
 const MOST_UNSENT: usize = 2 * frame::MAX_FRAME;
@@ -21,6 +23,8 @@ pub struct Connection {
     pub incoming: Incoming,
     /// The other end has stopped sending, which no further event will say.
     pub ending: bool,
+    /// When the frame that is partly read began, or the sender was last told to wait.
+    pub partial_since: Option<Instant>,
     /// It is in the queue of those to be read.
     pub is_queued: bool,
     outgoing: Vec<u8>,
@@ -35,6 +39,7 @@ impl Connection {
             greeted: None,
             incoming: Incoming::default(),
             ending: false,
+            partial_since: None,
             is_queued: false,
             outgoing: Vec::new(),
             sent: 0,
@@ -43,6 +48,20 @@ impl Connection {
 
     pub fn queue(&mut self, message: &impl Serialize) {
         frame::encode(message, &mut self.outgoing);
+    }
+
+    /// Tells the sender of a frame that is slow to arrive that the master is alive. Returns whether it did.
+    pub fn answer_slow_sender(&mut self) -> bool {
+        if self.incoming.is_empty() || self.greeted.is_some() {
+            self.partial_since = None;
+            return false;
+        }
+        let is_due = self.partial_since.get_or_insert_with(Instant::now).elapsed() >= SILENCE / 4;
+        if is_due {
+            self.partial_since = None;
+            self.queue(&FromMaster::Wait);
+        }
+        is_due
     }
 
     /// Sends what the socket takes.

@@ -278,6 +278,9 @@ impl EventLoop {
                 self.direct(|directory, now| directory.receive(now, conn, message));
             }
         }
+        if self.connections.get_mut(&conn).is_some_and(Connection::answer_slow_sender) {
+            self.unflushed.push(conn);
+        }
         Ok(more)
     }
 

@@ -64,6 +64,11 @@ impl Incoming {
         }
     }
 
+    /// Whether every byte that has arrived has been taken.
+    pub fn is_empty(&self) -> bool {
+        self.start == self.end
+    }
+
     /// Takes the body of the next frame, if all of it is there.
     pub fn take(&mut self, limit: usize) -> io::Result<Option<&[u8]>> {
         let Some((header, rest)) = self.bytes[self.start..self.end].split_first_chunk() else { return Ok(None) };

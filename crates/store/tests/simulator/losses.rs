@@ -92,6 +92,12 @@ impl World {
     }
 
     pub fn hear_holder(&mut self, master: usize, holder: usize, message: &ToMaster) {
+        if matches!(message, ToMaster::Join(_)) && !self.holders[holder].is_alive {
+            // The master cannot tell this from a successor, which may take the name of one that has been silent.
+            let name = self.holders[holder].name;
+            let silent = self.holders.iter_mut().filter(|it| it.name == name && it.last_heard + SECOND < self.now);
+            silent.for_each(|namesake| namesake.suspect_until = namesake.suspect_until.max(self.now));
+        }
         let holder = &mut self.holders[holder];
         if self.masters[master].is_deposed {
             holder.suspect_until = holder.suspect_until.max(self.now + PATIENCE + SECOND);

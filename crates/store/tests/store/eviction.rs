@@ -169,3 +169,11 @@ fn an_upsert_keeps_the_pin_unless_it_is_given_one() {
         assert_eq!(store.describe_many(&["k"]).remove(0).unwrap().pin, expected);
     }
 }
+
+#[test]
+fn an_upsert_that_evicts_its_own_earlier_value_keeps_the_pin() {
+    let pool = Pool::new();
+    let (store, _mounts) = pool.holder("h", &[MIB]);
+    Objects::new("k", 1, 700 * KIB).put_with(&store, &pinned(Pin::Soft)).changed().put_with(&store, &replacing());
+    assert_eq!(store.describe_many(&["k/0"]).remove(0).unwrap().pin, Pin::Soft);
+}

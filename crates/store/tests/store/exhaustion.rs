@@ -52,9 +52,10 @@ fn out_of_disk_it_refuses_what_needs_the_state_and_nothing_else() {
     here.changed().put_with(&store, &replacing()).assert_present(&store);
     Objects::new("new", 5, 1000).put(&store).remove(&store);
 
-    fs::remove_file(draft).unwrap();
     away.resume();
     eventually("it is back", || there.missing(&store) == there.keys[..1]);
+    fs::remove_file(draft).unwrap();
+    eventually("holders are admitted again", || newcomer.mount(MIB).is_ok());
 }
 
 #[test]

@@ -3,7 +3,8 @@
 use std::thread;
 use std::time::Duration;
 
-use polyrail_lab::{Lab, Layout, UNSHAPED};
+use polyrail::Transport;
+use polyrail_lab::{Lab, Layout, UNSHAPED, eventually};
 use polyrail_store::{Mount, Pin, Store};
 
 use crate::rig::*;
@@ -98,5 +99,70 @@ fn a_drain_that_is_cut_short_keeps_the_pinned_objects_that_the_link_carried() {
         hard.assert_present(remote.store());
         let missing = plain.missing(remote.store()).len() as u64;
         assert!(0 < missing && missing <= lost && lost < 200, "{missing} are missing, and {lost} were reported");
+    });
+}
+
+#[test]
+fn what_has_no_other_replica_gets_the_room_first() {
+    let pool = Pool::new();
+    let ((leaving, _mounts), (store, _full)) = (pool.holder("leaving", &[2 * MIB]), pool.holder("full", &[MIB]));
+    let twice = options(|it| (it.pin, it.replicas) = (Pin::Hard, 2));
+    let spare = Objects::new("spare", 32, 32 * KIB).put_with(&store, &twice);
+    let sole = Objects::new("sole", 16, 64 * KIB).put_with(&leaving, &pinned(Pin::Hard));
+    let _room = pool.holder("room", &[MIB]);
+    assert_eq!(leaving.close_within(Duration::from_secs(60)).lost, 0);
+    [sole, spare].iter().for_each(|objects| objects.assert_present(&store));
+}
+
+#[test]
+fn a_drain_turns_from_a_holder_that_cannot_reach_it() {
+    let pool = Pool::new();
+    let leaving = builder(&pool.address).settings(over_tcp()).connect().unwrap();
+    let _mount = leaving.mount(MIB).unwrap();
+    let objects = Objects::new("k", 8, 64 * KIB).put(&leaving);
+    let _roomiest = Remote::start_over(Transport::Host, &pool.address, &[16 * MIB]);
+    let (store, _room) = pool.holder("reachable", &[MIB]);
+    assert_eq!(leaving.close_within(Duration::from_secs(60)).lost, 0);
+    objects.assert_present(&store);
+}
+
+#[test]
+fn pinned_objects_and_their_parts_wait_for_a_paused_holder_or_move_without_it() {
+    let pool = Pool::with(|options| options.holder_timeout = HOLDER_TIMEOUT);
+    let ((leaving, _mounts), paused) =
+        (pool.holder("leaving", &[2 * MIB]), Remote::start(&pool.address, "paused", &[2 * MIB]));
+    let whole = Objects::new("whole", 1, MIB / 2).put_with(&leaving, &pinned(Pin::Hard));
+    let split = Objects::new("split", 1, 2 * MIB + 4096).put_with(&leaving, &pinned(Pin::Hard));
+    paused.pause();
+    eventually("it is expelled", || pool.status().absent_holders == 1);
+    let (store, _little_room) = pool.holder("small", &[8192]);
+    thread::scope(|scope| {
+        let closing = scope.spawn(|| leaving.close_within(Duration::from_secs(60)));
+        eventually("the part has moved", || pool.status().holders[1].mounts[0].used == 4096);
+        let _more_room = store.mount(MIB).unwrap();
+        assert_eq!(closing.join().unwrap().lost, 0);
+        paused.resume();
+        eventually("it is back", || split.missing(&store).is_empty());
+        whole.assert_present(&store);
+    });
+}
+
+#[test]
+fn a_drain_on_a_slow_link_evicts_only_for_what_it_brings_and_skips_a_holder_that_stops_too() {
+    let Some(mut lab) = Lab::new() else { return };
+    let hosts = [lab.host(Layout::Routed, &[40]), lab.host(Layout::Routed, &[UNSHAPED])];
+    let (_master, address) = master_on(&hosts[1]);
+    let staying = Remote::start_on(&hosts[1], &address, "staying", 64 * MIB);
+    let cold = staying.call((), |remote, ()| Objects::new("cold", 256, 256 * KIB).put(remote.store()));
+    let leaving = Remote::start_on(&hosts[0], &address, "leaving", 64 * MIB);
+    let hot = leaving.call((), |remote, ()| Objects::new("hot", 256, 256 * KIB).put(remote.store()));
+    let stopping = Remote::start_on(&hosts[1], &address, "stopping", 128 * MIB);
+    let closing = leaving.start((), |remote, ()| _ = remote.store().close_within(Duration::from_secs(4)));
+    thread::sleep(Duration::from_millis(500));
+    let passed_on = stopping.call((), |remote, ()| remote.store().close_within(Duration::from_secs(60)).moved);
+    closing.wait();
+    staying.call((cold, hot, passed_on), |remote, (cold, hot, passed_on)| {
+        let [cold, hot] = [cold, hot].map(|objects| 256 - objects.missing(remote.store()).len() as u64);
+        assert!(hot > passed_on && cold + hot > 220, "{cold} cold and {hot} hot, of which {passed_on} were passed on");
     });
 }

@@ -55,7 +55,11 @@ impl Pool {
 }
 
 pub fn builder(master: &str) -> StoreBuilder {
-    Store::builder(master).listen("127.0.0.1").settings(Settings::default()).master_wait(Duration::from_secs(25))
+    Store::builder(master)
+        .listen("127.0.0.1")
+        .settings(Settings::default())
+        .master_wait(Duration::from_secs(25))
+        .drain(Duration::from_secs(5))
 }
 
 pub fn connect(master: &str) -> Store {

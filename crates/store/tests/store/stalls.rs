@@ -225,3 +225,15 @@ fn a_put_and_a_get_outlast_the_timeout_while_they_make_progress() {
         Objects::new("k", 1, 8 * MIB).put(&store).assert_present(&store);
     });
 }
+
+#[test]
+fn a_request_may_take_longer_to_send_than_the_master_may_be_silent() {
+    let Some(mut lab) = Lab::new() else { return };
+    let [home, far] = [(); 2].map(|()| lab.host(Layout::Routed, &[2]));
+    let (_master, address) = master_on(&home);
+    Remote::start_on(&far, &address, "far", 0).call((), |remote, ()| {
+        // Four seconds.
+        let keys = Objects::new(&"k".repeat(500), 2000, 0).keys;
+        assert_eq!(kinds(remote.store().exists_many(&keys)), vec![Ok(false); 2000]);
+    });
+}

@@ -57,6 +57,10 @@ impl Directory {
             }
         }
         for id in silent {
+            let holder = &self.catalog.holders[id];
+            if holder.conn.is_some() {
+                self.copying.silent_members.push((holder.id, self.now));
+            }
             self.expel(id, &format!("it has been silent for {timeout:?}"));
         }
     }
@@ -71,6 +75,7 @@ impl Directory {
 
     pub(crate) fn leave(&mut self, id: HolderId, keeps_objects: bool) {
         log::info!("holder {:?} has left", self.catalog.holders[id].name);
+        self.remember_drain(id);
         self.begin_departure(id, keeps_objects);
     }
 
@@ -104,7 +109,7 @@ impl Directory {
             self.record_change(keys, before);
         }
         self.record.changes.position += 1;
-        self.catalog.holders[id].departure = Some(Departure { revision, next_slot: 0, lists_keys });
+        self.catalog.holders[id].departure = Some(Departure { next_slot: 0, lists_keys });
     }
 
     pub(crate) fn has_pieces_to_forget(&self) -> bool {
@@ -115,11 +120,7 @@ impl Directory {
         let departing = self.catalog.holders.iter().filter(|(_, holder)| holder.departure.is_some());
         let mut steps = 0;
         for id in departing.map(|(id, _)| id).collect::<Vec<_>>() {
-            if !self.forget_pieces(id, &mut steps) {
-                continue;
-            }
-            let holder = &self.catalog.holders[id];
-            if holder.departure.is_some_and(|departure| departure.revision <= self.saved) {
+            if self.forget_pieces(id, &mut steps) {
                 self.finish_departure(id);
             }
         }
@@ -165,7 +166,7 @@ impl Directory {
         let holder = self.catalog.holders.remove(id);
         let (revision, position) = (self.latest_revision(), self.record.changes.position);
         for needs in self.pending.iter_mut().map(|pending| &mut pending.needs) {
-            // What it did not apply is in the record instead.
+            // What it did not apply is in the record instead, which must be safe first.
             if needs.excuse(id).is_some_and(|needed| holder.applied < needed) {
                 needs.revision = revision;
                 needs.position = position;

@@ -88,6 +88,7 @@ impl Directory {
         let mut known = self.mounts_by_id(id);
         let gone: Vec<_> = known.extract_if(|id, _| !present.contains(id)).map(|(_, mount)| mount).collect();
         self.lose_mounts(id, &gone);
+        let mut begins_drain = false;
         for state in states {
             let Some(mount) = known.get(&state.id).map(|mount| &mut self.catalog.mounts[*mount]) else {
                 self.add_mount(id, state);
@@ -95,9 +96,14 @@ impl Directory {
             };
             self.layout += u64::from(mount.state.write_region != state.write_region);
             if mount.state.drain.map(|it| it.number) != state.drain.map(|it| it.number) {
-                mount.drain = Drain { tasks: mount.drain.tasks, moved: mount.drain.moved, ..Drain::default() };
+                let Drain { tasks, moving_bytes, moved, .. } = mount.drain;
+                mount.drain = Drain { tasks, moving_bytes, moved, ..Drain::default() };
+                begins_drain = true;
             }
             mount.state = MountState { len: mount.state.len, ..state };
+        }
+        if begins_drain {
+            self.abandon_copies_to_draining_mounts();
         }
         self.copying.look_again = true;
         self.copying.may_be_draining = true;

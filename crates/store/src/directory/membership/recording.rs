@@ -108,7 +108,6 @@ impl Directory {
         }
     }
 
-    /// One that is being expelled counts until that is saved.
     fn has_present_holder(&self) -> bool {
         self.catalog.holders.iter().any(|(_, holder)| holder.is_present())
     }

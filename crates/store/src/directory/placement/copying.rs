@@ -4,23 +4,42 @@ use std::time::Duration;
 
 use super::choosing::{Choices, Demand};
 use crate::Pin;
+use crate::base::object::covers;
 use crate::directory::eviction::policy::Rank;
 use crate::directory::ids::{HolderId, MountId, ObjectId, Set};
-use crate::directory::state::catalog::Object;
+use crate::directory::state::catalog::{Catalog, Object, Piece};
 use crate::directory::state::pool::Needs;
-use crate::directory::state::tasks::Task;
+use crate::directory::state::tasks::{MOST_BYTES, Task};
 use crate::directory::state::term::Directory;
 use crate::wire::{Command, Fetch, Placement, Refusal};
 
 /// The pause before what has failed is tried again.
 pub const PAUSE: Duration = Duration::from_millis(200);
+/// How long a holder whose fetch has failed gets a copy only if no other has room.
+const AVOID_FOR: Duration = Duration::from_secs(5);
+
+/// A drain keeps about this much time's worth of moves under way. Room is made for each as it starts, so more would
+/// evict for objects that a drain which is cut short never brings.
+const MOVE_TIME: Duration = Duration::from_millis(300);
+pub const LEAST_DRAIN_WINDOW: u64 = 1 << 20;
+
+/// The holders that a copy tries first, and if some are avoided, those that it tries next.
+pub struct Targets(Choices, Option<Choices>);
 
 impl Directory {
     pub(crate) fn advance_copying(&mut self) {
         let recorded = self.copying.recording.extract_if(.., |(_, needs)| needs.are_applied(&self.catalog.holders));
         recorded.collect::<Vec<_>>().into_iter().for_each(|(task, _)| self.finish_move(&task));
+        self.copying.failed_targets.retain(|(_, at)| self.now < *at + AVOID_FOR);
         self.advance_drains();
         self.rebuild_replicas();
+    }
+
+    pub(crate) fn targets(&self, prefer: Vec<String>) -> Targets {
+        let avoid: Vec<_> = self.copying.failed_targets.iter().map(|(name, _)| name.clone()).collect();
+        let all =
+            (!avoid.is_empty()).then(|| self.choices(&Placement { prefer: prefer.clone(), ..Placement::default() }));
+        Targets(self.choices(&Placement { prefer, avoid, ..Placement::default() }), all)
     }
 
     fn rebuild_replicas(&mut self) {
@@ -31,7 +50,7 @@ impl Directory {
             copying.cursor = Some(0);
             copying.look_again = false;
         }
-        let mut choices = None;
+        let mut targets = None;
         while let Some(at) = self.copying.cursor.filter(|_| self.copying.allowance > 0 && self.copying.has_room()) {
             self.copying.allowance -= 1;
             self.copying.cursor = Some(at + 1).filter(|next| *next < self.catalog.objects.capacity());
@@ -42,31 +61,34 @@ impl Directory {
             }
             let (id, size) = (at as ObjectId, object.size);
             let Some(replica) = self.catalog.unused_replica(id) else { continue };
-            let choices = choices.get_or_insert_with(|| self.choices(&Placement::default()));
-            let refusal = self.start_task(choices, id, replica, &[(0, size)], None).err();
+            let targets = targets.get_or_insert_with(|| self.targets(Vec::new()));
+            let refusal = self.start_task(targets, id, replica, &[(0, size)], None).err();
             self.copying.look_again |= refusal == Some(Refusal::Again);
         }
     }
 
     /// Starts to move one replica's pieces off a mount.
-    pub(crate) fn start_move(&mut self, choices: &Choices, id: ObjectId, on: MountId) -> Result<(), Refusal> {
+    pub(crate) fn start_move(&mut self, targets: &Targets, id: ObjectId, on: MountId) -> Result<(), Refusal> {
         let there = || self.catalog.pieces_of(id).filter(|(_, piece)| piece.mount as usize == on);
         let Some(replica) = there().next().map(|(_, piece)| piece.replica) else { return Ok(()) };
         let pieces = there().filter(|(_, piece)| piece.replica == replica);
         let (leaving, spans): (Vec<_>, Vec<_>) =
             pieces.map(|(id, piece)| ((id, piece.stamp), (piece.start, piece.len))).unzip();
         let evicts_below = self.catalog.object(id).is_evictable().then(|| self.catalog.policy.rank(id));
-        let task = self.start_task(choices, id, replica, &spans, evicts_below)?;
+        let task = self.start_task(targets, id, replica, &spans, evicts_below)?;
         task.drains = Some(on);
         task.leaving = leaving;
-        self.catalog.mounts[on].drain.tasks += 1;
+        let bytes = task.bytes;
+        let drain = &mut self.catalog.mounts[on].drain;
+        drain.tasks += 1;
+        drain.moving_bytes += bytes;
         Ok(())
     }
 
     /// Reserves room for these spans of a replica, and has it filled.
     fn start_task(
         &mut self,
-        choices: &Choices,
+        Targets(first, next): &Targets,
         source: ObjectId,
         replica: u8,
         spans: &[(u64, u64)],
@@ -78,7 +100,12 @@ impl Directory {
         for &(start, len) in spans {
             let (replicated, spare, essential) = (replicas > 1, source, true);
             let demand = Demand { object, replica, start, len, apart_from, replicated, evicts_below, spare, essential };
-            self.place(choices, demand).inspect_err(|_| self.catalog.discard(object))?;
+            let placed = match (self.place(first, demand), next) {
+                // After `Again` a part may have been placed already.
+                (Err(refusal), Some(next)) if refusal != Refusal::Again => self.place(next, demand),
+                (placed, _) => placed,
+            };
+            placed.inspect_err(|_| self.catalog.discard(object))?;
         }
         self.copying.last_task += 1;
         let (task, targets) = (self.copying.last_task, self.catalog.describe(object, |_| true));
@@ -102,6 +129,7 @@ impl Directory {
             reservation: object,
             holders: self.catalog.holders_of(object, |_| true),
             bytes,
+            began_at: self.now,
             fetches: targets.len(),
             whole: true,
             drains: None,
@@ -115,10 +143,16 @@ impl Directory {
         task.whole &= whole;
         let Some(task) = (task.fetches == 0).then(|| self.copying.tasks.remove(&id)).flatten() else { return };
         let mut needs = Needs::default();
-        let is_wanted = task.whole && self.catalog.is_current(task.source, task.version);
+        let is_stored = self.catalog.is_stored(task.source, task.version);
+        if is_stored && !task.whole {
+            self.avoid_targets(&task);
+        }
+        let is_wanted = task.whole && is_stored;
         if is_wanted {
             self.catalog.adopt_pieces(task.reservation, task.source);
-            self.catalog.prune(task.source);
+            if self.catalog.object(task.source).is_indexed() {
+                self.catalog.prune(task.source);
+            }
             self.catalog.record(task.source, &mut needs);
         }
         self.catalog.discard(task.reservation);
@@ -129,13 +163,27 @@ impl Directory {
         }
     }
 
+    fn avoid_targets(&mut self, task: &Task) {
+        for name in task.holders.iter().map(|holder| &self.catalog.holders[*holder].name) {
+            self.copying.failed_targets.retain(|(known, _)| known != name);
+            self.copying.failed_targets.push((name.clone(), self.now));
+        }
+    }
+
     /// Drops the old pieces if the new ones, now recorded, make up for them.
     fn finish_move(&mut self, task: &Task) {
         let mut moved = 0;
-        if !task.leaving.is_empty() && self.catalog.is_current(task.source, task.version) {
+        if !task.leaving.is_empty() && self.catalog.is_stored(task.source, task.version) {
             let leaving: Set<_> = task.leaving.iter().copied().collect();
-            let rest = self.catalog.whole_replicas(task.source, |id, piece| !leaving.contains(&(id, piece.stamp)));
-            if rest.contains(&task.replica) {
+            let replica = self.catalog.pieces_of(task.source).filter(|(_, piece)| piece.replica == task.replica);
+            let (old, mut rest): (Vec<_>, Vec<_>) =
+                replica.partition(|(id, piece)| leaving.contains(&(*id, piece.stamp)));
+            rest.sort_by_key(|(_, piece)| piece.start);
+            let spans = || rest.iter().map(|(_, piece)| (piece.start, piece.len));
+            let is_made_up_for = |old: &Piece| {
+                covers(spans().skip_while(|(start, len)| start + len < old.start), old.start, old.start + old.len)
+            };
+            if old.len() == leaving.len() && old.iter().all(|(_, piece)| is_made_up_for(piece)) {
                 self.catalog.release(task.source, |id, piece| leaving.contains(&(id, piece.stamp)));
                 moved = leaving.len() as u64;
             }
@@ -151,17 +199,42 @@ impl Directory {
             self.drop_surplus(task.source);
             self.copying.look_again |= self.catalog.object(task.source).short;
         }
-        if let Some(drain) = task.drains.map(|mount| &mut self.catalog.mounts[mount].drain) {
-            drain.tasks -= 1;
-            drain.moved += moved;
-            drain.hopeful |= moved == 0;
-            drain.idle_rounds = if moved > 0 { 0 } else { drain.idle_rounds };
+        let Some(mount) = task.drains.map(|mount| &mut self.catalog.mounts[mount]) else { return };
+        mount.drain.tasks -= 1;
+        mount.drain.moving_bytes -= task.bytes;
+        mount.drain.moved += moved;
+        mount.drain.hopeful |= moved == 0;
+        let window = &mut self.catalog.holders[mount.holder].drain_window;
+        if self.now > task.began_at + MOVE_TIME {
+            *window = window.saturating_sub(task.bytes / 2);
+        } else if moved > 0 {
+            *window = MOST_BYTES.min(*window + task.bytes);
+        }
+        if moved > 0 {
+            mount.drain.idle_rounds = 0;
         }
     }
 
-    /// What a holder was fetching is never reported once its connection has gone, and may still be landing.
+    /// What a holder was fetching is never reported once its connection has gone.
     pub(crate) fn abandon_fetches(&mut self, holder: HolderId) {
-        let tasks = self.copying.tasks.extract_if(.., |_, task| task.holders.contains(&holder));
+        self.abandon(|_, task| task.holders.contains(&holder));
+    }
+
+    /// They would only have to be moved again.
+    pub(crate) fn abandon_copies_to_draining_mounts(&mut self) {
+        self.abandon(|catalog, task| {
+            catalog.pieces_of(task.reservation).any(|(_, it)| catalog.mount_of(it).is_draining())
+        });
+    }
+
+    /// A drain has little time, so it does not wait for the holder timeout.
+    pub(crate) fn abandon_moves_to_late_holders(&mut self) {
+        self.abandon(|catalog, task| task.drains.is_some() && task.holders.iter().any(|it| catalog.holders[*it].late));
+    }
+
+    /// The bytes may still be landing, so their space is fenced.
+    fn abandon(&mut self, is_chosen: impl Fn(&Catalog, &Task) -> bool) {
+        let tasks = self.copying.tasks.extract_if(.., |_, task| is_chosen(&self.catalog, task));
         let tasks: Vec<_> = tasks.map(|(_, task)| task).collect();
         self.catalog.fence(tasks.iter().map(|task| task.reservation));
         for task in tasks {

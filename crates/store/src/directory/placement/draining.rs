@@ -1,40 +1,68 @@
-//! Emptying mounts: pinned objects first and then the hottest, in rounds over all that is left.
+//! Emptying mounts, in rounds over all that is left, with what would be missed most first.
 
-use super::copying::PAUSE;
+use std::cmp::Reverse;
+use std::time::Duration;
+
+use super::copying::{LEAST_DRAIN_WINDOW, PAUSE};
 use crate::directory::eviction::policy::Rank;
-use crate::directory::ids::{MountId, ObjectId};
-use crate::directory::state::catalog::ObjectState;
+use crate::directory::ids::{HolderId, MountId, ObjectId};
+use crate::directory::state::catalog::{ObjectState, Piece};
 use crate::directory::state::pool::{Hold, Needs};
 use crate::directory::state::term::Directory;
-use crate::wire::{Command, Placement, Refusal, Response};
+use crate::wire::{Command, DrainProgress, Refusal, Response};
 use crate::{Pin, Unmounted};
 
 /// How many rounds may move nothing before a drain gives up on what might still work.
 const MOST_IDLE_ROUNDS: u32 = 40;
+/// How long pinned objects wait for a holder that was expelled for silence, since it may only be paused.
+const WAIT_FOR_SILENT: Duration = Duration::from_secs(25);
+const REMEMBERED_HOLDERS: usize = 64;
+
+/// The higher is moved first: what has no replica elsewhere, then by pin, then the hottest. Hard pins have no rank, so
+/// the smallest go first, which saves the most in a given time.
+type Value = (bool, u8, Option<Rank>, Reverse<u64>);
 
 impl Directory {
     /// Answers a request from outside the holder.
     pub(crate) fn drain_holder(&mut self, name: &str, begin: bool, needs: &mut Needs) -> Response {
-        let mut holders = self.catalog.holders.iter_mut();
-        let Some((id, holder)) = holders.find(|(_, it)| it.name == name && it.departure.is_none()) else {
-            return Response::Invalid(format!("no holder in the pool is named {name:?}"));
-        };
-        if !holder.is_present() {
-            return Response::Invalid(format!("holder {name:?} is still joining the pool"));
-        } else if begin {
-            // It goes through the holder, so that the next master hears of it too.
-            needs.add(id, holder.issue(Command::Drain));
-            return Response::Drained(None);
-        }
+        let found = self.catalog.holders.iter().find(|(_, it)| it.name == name && it.departure.is_none());
+        Response::Drain(match found {
+            None => match self.copying.drained_holders.iter().rfind(|(known, _)| known == name) {
+                Some((_, outcome)) if !begin => DrainProgress::Ended(outcome.clone()),
+                _ => DrainProgress::NoSuchHolder,
+            },
+            Some((_, holder)) if !holder.is_present() => DrainProgress::Joining,
+            Some((id, _)) if begin => {
+                self.copying.drained_holders.retain(|(known, _)| known != name);
+                // It goes through the holder, so that the next master hears of it too.
+                needs.add(id, self.catalog.holders[id].issue(Command::Drain));
+                DrainProgress::Running
+            }
+            Some((id, _)) => self.outcome_of_drain(id).map_or(DrainProgress::Running, DrainProgress::Ended),
+        })
+    }
+
+    fn outcome_of_drain(&self, holder: HolderId) -> Option<Unmounted> {
+        let mounts = self.catalog.holders[holder].mounts.iter().map(|mount| &self.catalog.mounts[*mount]);
         let mut total = Unmounted::default();
-        for mount in holder.mounts.iter().map(|mount| &self.catalog.mounts[*mount]).filter(|it| it.is_draining()) {
-            let Some(outcome) = &mount.drain.outcome else { return Response::Drained(None) };
-            total.add(outcome.clone());
+        for mount in mounts.filter(|mount| mount.is_draining()) {
+            total.add(mount.drain.outcome.clone()?);
         }
-        Response::Drained(Some(total))
+        Some(total)
+    }
+
+    /// For a holder that is about to leave.
+    pub(crate) fn remember_drain(&mut self, holder: HolderId) {
+        if let Some(outcome) = self.outcome_of_drain(holder) {
+            if self.copying.drained_holders.len() == REMEMBERED_HOLDERS {
+                self.copying.drained_holders.pop_front();
+            }
+            self.copying.drained_holders.push_back((self.catalog.holders[holder].name.clone(), outcome));
+        }
     }
 
     pub(crate) fn advance_drains(&mut self) {
+        self.copying.silent_members.retain(|(_, at)| self.now < *at + WAIT_FOR_SILENT);
         if !self.copying.may_be_draining {
             return;
         }
@@ -56,17 +84,21 @@ impl Directory {
         let mount = &self.catalog.mounts[on];
         let drain = &mount.drain;
         let is_between_rounds = drain.queue.is_empty() && drain.tasks == 0 && mount.bytes(Hold::Passing) == 0;
-        let is_hopeless = drain.idle_rounds >= if drain.hopeful { MOST_IDLE_ROUNDS } else { 1 };
+        let may_find_room =
+            !drain.too_large.is_empty() && self.copying.silent_members.iter().any(|(member, _)| !self.serves(*member));
+        let is_hopeless = !may_find_room && drain.idle_rounds >= if drain.hopeful { MOST_IDLE_ROUNDS } else { 1 };
         let is_cut_short = mount.state.drain.is_some_and(|request| request.is_cut_short);
         if is_cut_short || (is_between_rounds && (mount.used() == 0 || is_hopeless)) {
             self.finish_drain(on);
             return false;
         }
         if is_between_rounds && self.now >= drain.next_round {
-            let queue = self.objects_on(on).into_iter().map(|id| (id, self.catalog.object(id).version)).collect();
+            let entry = |id| (id, self.catalog.object(id).version, self.is_sole(id));
+            let queue = self.objects_on(on).into_iter().map(entry).collect();
             let drain = &mut self.catalog.mounts[on].drain;
             drain.queue = queue;
             drain.hopeful = false;
+            drain.too_large.clear();
             drain.next_round = self.now + PAUSE;
             drain.idle_rounds += 1;
         }
@@ -75,39 +107,56 @@ impl Directory {
 
     /// Takes the most valuable object of all the mounts each time, since they may share the room and the link.
     fn start_moves(&mut self, mounts: &[MountId]) {
-        let mut choices = None;
+        let mut targets = None;
         while self.copying.has_room() {
             let next_value = |on: &MountId| {
-                let (id, version) = *self.catalog.mounts[*on].drain.queue.last()?;
+                let (id, version, _) = *self.catalog.mounts[*on].drain.queue.last()?;
                 // One that has gone since is taken at once, to be passed over.
-                let is_gone = !self.catalog.is_current(id, version);
-                Some(((is_gone, (!is_gone).then(|| self.value(id))), *on))
+                let is_gone = !self.catalog.is_stored(id, version);
+                self.has_window(*on).then(|| ((is_gone, (!is_gone).then(|| self.value(id))), *on))
             };
             let Some((_, on)) = mounts.iter().filter_map(next_value).max() else { return };
-            let Some((id, version)) = self.catalog.mounts[on].drain.queue.pop() else { return };
-            if self.copying.busy.contains(&version) {
+            let Some((id, version, was_sole)) = self.catalog.mounts[on].drain.queue.pop() else { return };
+            if !self.catalog.is_stored(id, version) {
+                continue;
+            } else if self.copying.busy.contains(&version) || (was_sole && !self.is_sole(id)) {
+                // Another replica is or was being moved, so this one can wait for the next round.
                 self.catalog.mounts[on].drain.idle_rounds = 0;
-            } else if self.catalog.is_current(id, version) {
-                let holder = self.catalog.mounts[on].holder;
-                choices.take_if(|(chosen_for, _)| *chosen_for != holder);
-                let (_, choices) = choices.get_or_insert_with(|| {
-                    let prefer = vec![self.catalog.holders[holder].name.clone()];
-                    (holder, self.choices(&Placement { prefer, ..Placement::default() }))
-                });
-                match self.start_move(choices, id, on) {
-                    Ok(()) => {}
-                    Err(Refusal::Again) => self.catalog.mounts[on].drain.hopeful = true,
-                    Err(_) if self.catalog.object(id).pin == Pin::None => {}
-                    Err(_) => _ = self.catalog.mounts[on].drain.too_large.insert(version),
-                }
+                continue;
+            }
+            let holder = self.catalog.mounts[on].holder;
+            targets.take_if(|(chosen_for, _)| *chosen_for != holder);
+            let (_, targets) =
+                targets.get_or_insert_with(|| (holder, self.targets(vec![self.catalog.holders[holder].name.clone()])));
+            match self.start_move(targets, id, on) {
+                Ok(()) => {}
+                Err(Refusal::Again) => self.catalog.mounts[on].drain.hopeful = true,
+                Err(_) if self.catalog.object(id).pin == Pin::None || !self.is_sole(id) => {}
+                Err(_) => _ = self.catalog.mounts[on].drain.too_large.insert(version),
             }
         }
     }
 
-    /// The higher is moved first.
-    fn value(&self, id: ObjectId) -> (u8, Option<Rank>) {
+    /// Whether the mount's holder may have another move under way.
+    fn has_window(&self, on: MountId) -> bool {
+        let holder = &self.catalog.holders[self.catalog.mounts[on].holder];
+        let moving: u64 = holder.mounts.iter().map(|mount| self.catalog.mounts[*mount].drain.moving_bytes).sum();
+        moving < LEAST_DRAIN_WINDOW + holder.drain_window
+    }
+
+    /// Whether every replica has a piece on a draining mount, or on a holder that may be dead.
+    fn is_sole(&self, id: ObjectId) -> bool {
+        let stays = |_, piece: &Piece| {
+            let mount = self.catalog.mount_of(piece);
+            !mount.is_draining() && self.catalog.holders[mount.holder].is_responsive()
+        };
+        self.catalog.is_one_piece(id) || self.catalog.whole_replicas(id, stays).is_empty()
+    }
+
+    fn value(&self, id: ObjectId) -> Value {
         let object = self.catalog.object(id);
-        (object.pin as u8, object.is_evictable().then(|| self.catalog.policy.rank(id)))
+        let rank = object.is_evictable().then(|| self.catalog.policy.rank(id));
+        (self.is_sole(id), object.pin as u8, rank, Reverse(object.size))
     }
 
     /// The most valuable last.

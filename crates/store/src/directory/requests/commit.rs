@@ -48,7 +48,9 @@ impl Directory {
                 self.give_up(id, Refusal::Exists)
             } else {
                 if mode == Mode::ReplaceValue {
-                    self.catalog.objects[id as usize].pin = self.pin_of(key);
+                    // Making room may have evicted the value whose pin the reservation took.
+                    let reserved = self.catalog.object(id).pin;
+                    self.catalog.objects[id as usize].pin = self.pin_of(key).unwrap_or(reserved);
                 }
                 self.committing.insert(hash, id);
                 self.catalog.objects[id as usize].version = self.next_version();
@@ -61,10 +63,10 @@ impl Directory {
     }
 
     /// The pin of the key's value, which may lie on an absent holder.
-    fn pin_of(&self, key: &str) -> Pin {
+    fn pin_of(&self, key: &str) -> Option<Pin> {
         match self.catalog.find(key) {
-            Some(id) => self.catalog.object(id).pin,
-            None => self.absentees.pin_of(hash(key)),
+            Some(id) => Some(self.catalog.object(id).pin),
+            None => Some(self.absentees.pin_of(hash(key))).filter(|pin| *pin != Pin::None),
         }
     }
 

@@ -169,23 +169,25 @@ impl Directory {
         let existing: Vec<_> = objects.iter().map(|(key, _)| self.catalog.find(key)).collect();
         self.touch_all(&existing, !placement.replace);
         let (choices, pieces_before) = (self.choices(placement), self.catalog.pieces.len());
+        let mode = match placement {
+            Placement { replace: false, .. } => Mode::Keep,
+            Placement { pin: Pin::None, unpin: false, .. } => Mode::ReplaceValue,
+            _ => Mode::ReplaceValueAndPin,
+        };
+        let pins: Vec<_> = existing.iter().map(|id| id.map(|id| self.catalog.object(id).pin)).collect();
         let mut reserved = Vec::with_capacity(objects.len());
-        for ((key, size), existing) in objects.into_iter().zip(existing) {
-            reserved.push(match existing {
+        for ((key, size), old_pin) in objects.into_iter().zip(pins) {
+            let pin = old_pin.filter(|_| mode == Mode::ReplaceValue).unwrap_or(placement.pin);
+            reserved.push(match old_pin {
                 Some(_) if !placement.replace => Err(Refusal::Exists),
                 _ if self.catalog.pieces.len() >= pieces_before + MOST_PIECES => Err(Refusal::Again),
-                _ => self.reserve_or_displace(key, size, placement, &choices),
+                _ => self.reserve_or_displace(key, size, placement.replicas, pin, &choices),
             });
         }
         for (_, piece) in reserved.iter().flatten().flat_map(|id| self.catalog.pieces_of(*id)) {
             let holder = self.catalog.mount_of(piece).holder;
             needs.add(holder, self.catalog.holders[holder].barrier);
         }
-        let mode = match placement {
-            Placement { replace: false, .. } => Mode::Keep,
-            Placement { pin: Pin::None, unpin: false, .. } => Mode::ReplaceValue,
-            _ => Mode::ReplaceValueAndPin,
-        };
         let session = self.clients.entry(conn).or_default();
         let mut issue_ticket = |id| {
             session.last_ticket += 1;
@@ -238,10 +240,10 @@ impl Directory {
         &mut self,
         key: String,
         size: u64,
-        placement: &Placement,
+        replicas: u8,
+        pin: Pin,
         choices: &Choices,
     ) -> Result<ObjectId, Refusal> {
-        let Placement { replicas, pin, .. } = *placement;
         while pin == Pin::Hard
             && let Some(&part) = self.catalog.incomplete.iter().find(|id| !self.catalog.object(**id).is_evictable())
         {

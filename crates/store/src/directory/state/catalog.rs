@@ -128,6 +128,12 @@ impl Catalog {
         self.objects.get(id as usize).is_some_and(|object| object.is_indexed() && object.version == version)
     }
 
+    /// As `is_current`, but an incomplete object counts too, since its pieces are worth moving.
+    pub fn is_stored(&self, id: ObjectId, version: Version) -> bool {
+        let is_kept = |object: &Object| matches!(object.state, ObjectState::Indexed | ObjectState::Incomplete);
+        self.objects.get(id as usize).is_some_and(|object| is_kept(object) && object.version == version)
+    }
+
     pub fn mount_of(&self, piece: &Piece) -> &MountEntry {
         &self.mounts[piece.mount as usize]
     }

@@ -40,8 +40,6 @@ pub struct Pass {
 /// A holder's way out of the pool.
 #[derive(Clone, Copy)]
 pub struct Departure {
-    /// Whatever waits for the holder goes on waiting until this revision of the state is saved.
-    pub revision: u64,
     /// Its pieces before this slot are out of the index.
     pub next_slot: usize,
     /// Its keys are being noted as its pieces go.
@@ -102,6 +100,9 @@ pub struct HolderEntry {
     /// The changes that it would miss if it went now: the commands that each takes, its keys, and the version before
     /// which it ends their values.
     pub unapplied: Vec<(u64, Keys, Version)>,
+
+    /// How many bytes may be on their way off its mounts, beyond the least. It follows the speed of the moves.
+    pub drain_window: u64,
 
     /// The revision of the member list that it was last sent.
     pub members_sent: u64,
@@ -207,8 +208,10 @@ impl MountEntry {
 /// The progress of a graceful unmount, which goes in rounds over all that is left.
 #[derive(Default)]
 pub struct Drain {
-    pub queue: Vec<(ObjectId, Version)>,
+    /// Each object with its version, and whether it had no replica elsewhere when the round began.
+    pub queue: Vec<(ObjectId, Version, bool)>,
     pub tasks: usize,
+    pub moving_bytes: u64,
     pub moved: u64,
     /// Rounds begun since something last moved.
     pub idle_rounds: u32,

@@ -1,14 +1,14 @@
 //! The copies that are under way.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use super::pool::Needs;
-use crate::Version;
 use crate::directory::ids::{HolderId, MountId, ObjectId, PieceId, Set};
+use crate::{Unmounted, Version};
 
 const MOST_TASKS: usize = 1024;
-const MOST_BYTES: u64 = 256 << 20;
+pub const MOST_BYTES: u64 = 256 << 20;
 /// How many objects the search for missing replicas looks at between two ticks.
 const ALLOWANCE: usize = 1 << 16;
 
@@ -27,6 +27,12 @@ pub struct Copying {
     pub cursor: Option<usize>,
     pub allowance: usize,
     pub next_search: Duration,
+    /// The names of the holders whose fetches have failed lately, and when. They may not reach the source.
+    pub failed_targets: Vec<(String, Duration)>,
+    /// The members that were expelled for silence lately, and when. They may only be paused.
+    pub silent_members: Vec<(Version, Duration)>,
+    /// The last holders to leave after a drain, for whoever asked for it from outside.
+    pub drained_holders: VecDeque<(String, Unmounted)>,
 }
 
 pub struct Task {
@@ -37,6 +43,7 @@ pub struct Task {
     pub reservation: ObjectId,
     pub holders: Vec<HolderId>,
     pub bytes: u64,
+    pub began_at: Duration,
     pub fetches: usize,
     pub whole: bool,
     /// For a move: the mount, and the pieces that leave it, with their stamps.
