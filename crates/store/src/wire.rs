@@ -52,6 +52,8 @@ pub enum FromMaster {
     Opened { renew: Duration },
     /// The answer is not ready, and the master is alive.
     Wait,
+    /// A long message is arriving, which is progress.
+    Receiving,
     /// Answers `Ask`. `mounts` describes the mounts that `response` names and this connection has not been told of.
     /// With `reset`, it first forgets all that it knew.
     Answer { reset: bool, mounts: Vec<MountInfo>, response: Response },

@@ -79,12 +79,13 @@ impl Channel {
     }
 
     /// Asks on the present connection only. After an error that is closed, and its reservations are void.
-    pub fn exchange(&mut self, context: &Context, message: &ToMaster, deadline: Instant) -> io::Result<Response> {
+    pub fn exchange(&mut self, context: &Context, message: &ToMaster, mut deadline: Instant) -> io::Result<Response> {
         let mut link = self.line.link.take().ok_or(io::ErrorKind::NotConnected)?;
         link.send(message)?;
-        let is_wanted = || Instant::now() < deadline && context.check_open().is_ok();
         loop {
+            let is_wanted = || Instant::now() < deadline && context.check_open().is_ok();
             match link.receive(MAX_FRAME, SILENCE, is_wanted)? {
+                FromMaster::Receiving => deadline = context.deadline(),
                 FromMaster::Wait if is_wanted() => link.send(&ToMaster::Renew)?,
                 FromMaster::Wait => return Err(io::Error::other("it is waiting for holders")),
                 FromMaster::Answer { reset, mounts, response } => {

@@ -142,7 +142,7 @@ impl Ledger {
     /// Takes a message. After `false`, hang up and connect again.
     pub fn receive(&mut self, message: FromMaster, memory: &mut impl Memory) -> bool {
         match (self.phase, message) {
-            (Phase::Leaving, _) | (_, FromMaster::Wait) => true,
+            (Phase::Leaving, _) | (_, FromMaster::Wait | FromMaster::Receiving) => true,
             (Phase::Asked, FromMaster::Welcome { membership, report }) => self.follow(membership, report, memory),
             (Phase::Asked, FromMaster::Refused(why)) => {
                 self.events.push_back(Event::Refused(why));

@@ -59,7 +59,7 @@ impl Connection {
         let is_due = self.partial_since.get_or_insert_with(Instant::now).elapsed() >= SILENCE / 4;
         if is_due {
             self.partial_since = None;
-            self.queue(&FromMaster::Wait);
+            self.queue(&FromMaster::Receiving);
         }
         is_due
     }

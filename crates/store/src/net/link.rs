@@ -59,7 +59,7 @@ impl MasterLink {
         sent
     }
 
-    /// Waits for a message, until nothing has arrived for `patience` or `is_wanted` says no.
+    /// Waits for a message, until nothing has arrived for `patience` or `is_wanted` says no before it begins.
     pub fn receive<T: DeserializeOwned>(
         &mut self,
         limit: usize,
@@ -74,9 +74,8 @@ impl MasterLink {
             match self.incoming.fill(&self.stream) {
                 Ok(_) => silent_since = None,
                 Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {
-                    if silent_since.get_or_insert_with(Instant::now).elapsed() + CHECK_INTERVAL >= patience
-                        || !is_wanted()
-                    {
+                    let silence = silent_since.get_or_insert_with(Instant::now).elapsed() + CHECK_INTERVAL;
+                    if silence >= patience || (self.incoming.is_empty() && !is_wanted()) {
                         return Err(io::Error::new(io::ErrorKind::TimedOut, "it does not answer"));
                     }
                 }

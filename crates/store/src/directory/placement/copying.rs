@@ -21,6 +21,8 @@ const AVOID_FOR: Duration = Duration::from_secs(5);
 /// A drain keeps about this much time's worth of moves under way. Room is made for each as it starts, so more would
 /// evict for objects that a drain which is cut short never brings.
 const MOVE_TIME: Duration = Duration::from_millis(300);
+/// Beyond this a failed move waits for the next round, so that one which always fails does not hold up the others.
+const MOST_RESTARTS: u32 = 10;
 pub const LEAST_DRAIN_WINDOW: u64 = 1 << 20;
 
 /// The holders that a copy tries first, and if some are avoided, those that it tries next.
@@ -212,6 +214,10 @@ impl Directory {
         }
         if moved > 0 {
             mount.drain.idle_rounds = 0;
+        } else if mount.drain.restarts < MOST_RESTARTS && !mount.drain.queue.is_empty() {
+            // The rest of the round is worth less than what failed, and could use up the time.
+            mount.drain.queue.clear();
+            mount.drain.restarts += 1;
         }
     }
 

@@ -215,6 +215,8 @@ pub struct Drain {
     pub moved: u64,
     /// Rounds begun since something last moved.
     pub idle_rounds: u32,
+    /// How many rounds were given up because a move failed.
+    pub restarts: u32,
     /// Something failed in this round that may work in the next.
     pub hopeful: bool,
     pub next_round: Duration,
