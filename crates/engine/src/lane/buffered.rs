@@ -20,19 +20,23 @@ impl Buffered {
         Self { stream, tx: Sender::default(), rx: Receiver::default() }
     }
 
+    #[inline]
     pub fn flush(&mut self) -> io::Result<bool> {
         self.tx.flush(&mut *self.stream)
     }
 
     /// Whether another frame may be appended, after sending some if need be.
+    #[inline]
     pub fn has_room(&mut self) -> io::Result<bool> {
         self.tx.has_room(&mut *self.stream)
     }
 
+    #[inline]
     pub fn fill(&mut self) -> io::Result<bool> {
         self.rx.fill(&mut *self.stream)
     }
 
+    #[inline]
     pub fn moved(&self) -> u64 {
         self.tx.moved + self.rx.moved
     }

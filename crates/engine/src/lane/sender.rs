@@ -31,11 +31,13 @@ pub(super) struct Sender {
 
 impl Sender {
     /// Whether another frame may be appended, after sending some if need be.
+    #[inline]
     pub fn has_room(&mut self, stream: &mut dyn Stream) -> io::Result<bool> {
         Ok(self.bytes.len() < BACKLOG || self.flush(stream)?)
     }
 
     /// Returns whether everything has gone.
+    #[inline]
     pub fn flush(&mut self, stream: &mut dyn Stream) -> io::Result<bool> {
         self.blocked = false;
         while !self.bytes.is_empty() && !self.blocked {

@@ -1,6 +1,6 @@
 //! An engine's lanes, by their keys in the poller.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::{Arc, RwLock};
 
 use polyrail_proto::pairing::{Failure, FailureKind};
@@ -11,7 +11,7 @@ use crate::base::poller::Key;
 use crate::base::sync::{read, write};
 
 #[derive(Default)]
-pub(crate) struct LaneTable(RwLock<HashMap<Key, Arc<Lane>>>);
+pub(crate) struct LaneTable(RwLock<BTreeMap<Key, Arc<Lane>>>);
 
 impl LaneTable {
     pub(super) fn insert(&self, lane: &Arc<Lane>) {

@@ -80,7 +80,7 @@ impl Payload {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn push(
         &mut self,
         table: &Table,

@@ -13,7 +13,7 @@ use crate::pairing::{Failure, FailureKind};
 
 /// How long a stopped transfer waits for its replies, and then again for its fence.
 const DRAIN: Duration = Duration::from_millis(100);
-/// How long a transfer pauses after a file or GPU has stalled. Each new try may cost a window of its lanes.
+/// How long a transfer pauses after a file or GPU has stalled. Each new try costs one slice.
 const STALL_PAUSE: Duration = Duration::from_millis(100);
 
 impl<T> Initiator<T> {

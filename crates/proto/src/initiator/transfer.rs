@@ -46,6 +46,8 @@ pub(super) struct Transfer<T> {
     effect: Effect,
     /// A file or GPU at either end has stopped answering, so it sends nothing until it is resumed.
     pub stalled: bool,
+    /// Since it stalled none of its slices has succeeded, so it sends one at a time.
+    probing: bool,
     /// A failure that no further reply can undo.
     failure: Option<Cause>,
     /// Why and when it was told to stop. It still succeeds if nothing was left to send.
@@ -88,6 +90,7 @@ impl<T> Transfer<T> {
             output: Output::default(),
             effect: Effect::Untouched,
             stalled: false,
+            probing: false,
             failure: None,
             stop: None,
             abandoned: false,
@@ -125,7 +128,7 @@ impl<T> Transfer<T> {
     /// The class of the request that it could send now. Its steps follow its data one by one.
     pub fn ready(&self) -> Option<Class> {
         match self.next_bytes() {
-            _ if self.is_failing() || self.stalled => None,
+            _ if self.is_failing() || self.stalled || (self.probing && self.out > 0) => None,
             0 => (self.out + self.unfenced == 0 && self.has_steps()).then_some(Class::Small),
             _ => Some(if self.bytes <= SMALL { Class::Small } else { Class::Bulk }),
         }
@@ -199,6 +202,7 @@ impl<T> Transfer<T> {
             (Status::Ok, Op::Confirm(_)) => self.unconfirmed.confirmed(),
             (Status::Ok, Op::Atomic(_)) => self.output.value = reply.value,
             (Status::Ok, Op::List(_)) => self.output.body = body.to_vec(),
+            (Status::Ok, Op::Write(_) | Op::Read(_)) => self.probing = false,
             (Status::Ok, _) => {}
             (Status::Interrupted, op @ (Op::Write(_) | Op::Read(_))) => self.put_back(op),
             (Status::Stalled, op @ (Op::Write(_) | Op::Read(_))) => {
@@ -206,6 +210,7 @@ impl<T> Transfer<T> {
                     self.effect = Effect::Unknown;
                 }
                 self.stalled = true;
+                self.probing = true;
                 self.put_back(op);
             }
             // The request before it has failed the transfer already, or else is to be sent again too.

@@ -51,3 +51,17 @@ fn a_read_that_a_local_device_is_still_storing_ends_only_when_released() {
     rig.settle();
     assert_eq!(rig.outcomes["read"], Err((Cause::Cancelled, Effect::Untouched)));
 }
+
+#[test]
+fn a_stalled_transfer_tries_one_slice_until_that_succeeds() {
+    let mut rig = Rig::with_rails([1, 1]);
+    rig.submit("write", write(1 << 20, Order::Any));
+    let window = rig.sent();
+    assert!(window.len() > 1);
+    rig.reply(&window, Reply::refusal(Status::Stalled, 0));
+    rig.tick(100);
+    let probe = rig.sent();
+    assert_eq!(probe.len(), 1);
+    rig.reply(&probe, Reply::ok(0));
+    assert!(rig.sent().len() > 1);
+}
