@@ -16,7 +16,6 @@
 //! ```
 
 mod cuda;
-mod fixture;
 mod host;
 mod layers;
 mod namespace;
@@ -31,7 +30,6 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 pub use cuda::cuda_stand_in;
-pub use fixture::Fixtures;
 pub use host::{Cut, Host, Lab, Layout, UNSHAPED};
 pub use layers::{assert_layers, layer_violations};
 pub use node::{Node, Reply, alone, in_lab};
