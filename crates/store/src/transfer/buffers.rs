@@ -130,7 +130,11 @@ impl<'a> Buffers<'a> {
 
     /// Zeroes the targets that bytes land in directly. No transfer into them may be running.
     pub fn erase(&mut self, indices: &Range<usize>) {
-        static ZEROS: [u8; 64 << 10] = [0; _];
+        // Aligned, as a file that was opened for direct I/O needs.
+        #[repr(align(4096))]
+        struct Zeroed([u8; 64 << 10]);
+        static ZEROED: Zeroed = Zeroed([0; _]);
+        let zeroes = &ZEROED.0;
         for span in &self.spans[indices.clone()] {
             match span.place {
                 Place::Staged => {}
@@ -138,10 +142,10 @@ impl<'a> Buffers<'a> {
                 // The region is not used, since closing the engine revokes it.
                 Place::Registered(index) => unsafe { self.registered[index].as_ptr().write_bytes(0, span.len) },
                 Place::Given(region) => {
-                    for done in (0..span.len).step_by(ZEROS.len()) {
+                    for done in (0..span.len).step_by(zeroes.len()) {
                         // It fails only where a transfer could not have written either, or the caller has taken the
                         // memory back.
-                        _ = region.write_from(span.offset + done, &ZEROS[..ZEROS.len().min(span.len - done)]);
+                        _ = region.write_from(span.offset + done, &zeroes[..zeroes.len().min(span.len - done)]);
                     }
                 }
             }
