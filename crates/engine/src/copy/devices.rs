@@ -23,7 +23,7 @@ use crate::memory::payload::Payload;
 pub(super) const STALL_TIMEOUT: Duration = Duration::from_millis(250);
 /// How often running copies are looked at.
 pub(super) const STALL_CHECK: Duration = Duration::from_millis(50);
-/// How long an idle device's slowness is remembered.
+/// How long a device's slowness is remembered after its last slow copy.
 const SLOWNESS_LASTS: Duration = Duration::from_secs(60);
 /// Once this many copies hang, every device counts as stalled.
 const MOST_RUNNING: usize = 64;
@@ -42,12 +42,15 @@ struct State {
     waiting: VecDeque<Ticket>,
     running: Vec<Running>,
     /// The timeouts of slow devices, and when each was set. Without them, such a device would finish no copy in time.
-    timeouts: HashMap<DeviceId, (Duration, Time)>,
+    /// The flag tells stores from loads, since a cache can make one quick while the other is slow.
+    timeouts: HashMap<(DeviceId, bool), (Duration, Time)>,
 }
 
 struct Running {
     ticket: Ticket,
     started_at: Time,
+    /// Its devices' timeout when it started.
+    timeout: Duration,
     overdue: bool,
 }
 
@@ -173,10 +176,8 @@ impl Devices {
     /// The timer's part: finds the copies that are overdue, and gives up on all that wait for their devices.
     pub fn check(self: &Arc<Self>, now: Time) {
         let state = &mut *lock(&self.state);
-        for index in 0..state.running.len() {
-            let running = &state.running[index];
-            let due = running.started_at + state.timeout(&running.ticket);
-            state.running[index].overdue |= now >= due;
+        for running in &mut state.running {
+            running.overdue |= now >= running.started_at + running.timeout;
         }
         let running = state.running.iter().map(|running| &running.ticket);
         for ticket in running.chain(&state.waiting).filter(|ticket| state.is_hopeless(ticket)) {
@@ -214,8 +215,8 @@ impl Devices {
         let now = self.clock.now();
         let mut state = lock(&self.state);
         let at = state.running.iter().position(|running| running.ticket.is(ticket)).expect("it was running");
-        let took = now.saturating_sub(state.running.swap_remove(at).started_at);
-        state.learn_timeout(ticket, took, now);
+        let ended = state.running.swap_remove(at);
+        state.learn_timeout(&ended, now);
         let mut phase = lock(&ticket.0.phase);
         let is_awaited = matches!(*phase, Phase::Running);
         *phase = Phase::Ended(if is_awaited { Outcome::Done(payload) } else { Outcome::Abandoned });
@@ -258,31 +259,37 @@ impl State {
         let Phase::Waiting(work) = std::mem::replace(&mut *lock(&ticket.0.phase), Phase::Running) else {
             unreachable!("only copies that wait are queued")
         };
-        self.running.push(Running { ticket: ticket.clone(), started_at: now, overdue: false });
+        let timeout = self.timeout(&ticket, now);
+        self.running.push(Running { ticket: ticket.clone(), started_at: now, timeout, overdue: false });
         Some((ticket, work))
     }
 
-    fn timeout(&self, ticket: &Ticket) -> Duration {
-        let learnt = ticket.0.devices.iter().filter_map(|device| self.timeouts.get(device));
-        learnt.map(|(timeout, _)| *timeout).max().unwrap_or(STALL_TIMEOUT)
+    fn timeout(&self, ticket: &Ticket, now: Time) -> Duration {
+        let learnt = ticket.0.devices.iter().filter_map(|device| self.timeouts.get(&(*device, ticket.0.stores)));
+        let recent = learnt.filter(|(_, set_at)| now < *set_at + SLOWNESS_LASTS);
+        recent.map(|(timeout, _)| *timeout).max().unwrap_or(STALL_TIMEOUT)
     }
 
-    fn learn_timeout(&mut self, ticket: &Ticket, took: Duration, now: Time) {
+    /// Quick copies teach nothing, since slow ones may go on among them.
+    fn learn_timeout(&mut self, ended: &Running, now: Time) {
+        let needed = needed_timeout(ended.timeout, now.saturating_sub(ended.started_at));
+        if needed <= STALL_TIMEOUT {
+            return;
+        }
         self.timeouts.retain(|_, (_, set_at)| now < *set_at + SLOWNESS_LASTS);
-        let timeout = next_timeout(self.timeout(ticket), took);
-        for device in &ticket.0.devices {
-            if timeout > STALL_TIMEOUT {
-                self.timeouts.insert(*device, (timeout, now));
-            } else {
-                self.timeouts.remove(device);
+        for device in &ended.ticket.0.devices {
+            let known = self.timeouts.entry((*device, ended.ticket.0.stores)).or_insert((needed, now));
+            if needed >= known.0 {
+                *known = (needed, now);
             }
         }
     }
 }
 
-/// A timeout moves towards twice what copies take. It at most doubles, so that one long hang does not hide the next.
-fn next_timeout(timeout: Duration, took: Duration) -> Duration {
-    (2 * took).clamp(timeout - timeout / 8, 2 * timeout).max(STALL_TIMEOUT)
+/// Twice what a copy took, but at most twice the timeout that it had. So one hang does not hide the next, however many
+/// copies were caught in it.
+fn needed_timeout(had: Duration, took: Duration) -> Duration {
+    2 * took.min(had)
 }
 
 /// Runs one copy on a thread of the pool, and then any that were waiting for it.
@@ -314,12 +321,30 @@ impl Task for Runner {
 mod tests {
     use super::*;
 
+    const DISK: DeviceId = DeviceId::File { file_system: 1, inode: 1 };
+
+    fn ticket(stores: bool) -> Ticket {
+        Ticket(Arc::new(DeviceCopy { devices: vec![DISK], stores, lane: None, phase: Mutex::new(Phase::Running) }))
+    }
+
+    /// Runs some stores side by side from `start`, and returns the timeout after them.
+    fn store(state: &mut State, count: usize, start: Time, took: Duration) -> Duration {
+        let timeout = state.timeout(&ticket(true), start);
+        for _ in 0..count {
+            let ended = Running { ticket: ticket(true), started_at: start, timeout, overdue: false };
+            state.learn_timeout(&ended, start + took);
+        }
+        state.timeout(&ticket(true), start + took)
+    }
+
     #[test]
-    fn a_slow_device_earns_a_longer_timeout_step_by_step_and_loses_it_again() {
-        let slow = Duration::from_secs(3);
-        assert_eq!(next_timeout(STALL_TIMEOUT, slow), 2 * STALL_TIMEOUT);
-        let learnt = (0..5).fold(STALL_TIMEOUT, |timeout, _| next_timeout(timeout, slow));
-        assert_eq!(learnt, 2 * slow);
-        assert_eq!((0..30).fold(learnt, |timeout, _| next_timeout(timeout, Duration::ZERO)), STALL_TIMEOUT);
+    fn a_slow_device_earns_a_longer_timeout_step_by_step_and_loses_it_in_time() {
+        let (mut state, slow) = (State::default(), Duration::from_secs(3));
+        assert_eq!(store(&mut state, 8, Time::ZERO, slow), 2 * STALL_TIMEOUT, "one hang doubles it once");
+        let learnt = (1..6).map(|round| store(&mut state, 1, slow * round, slow)).max();
+        assert_eq!(learnt, Some(2 * slow));
+        assert_eq!(store(&mut state, 100, 6 * slow, Duration::ZERO), 2 * slow, "quick stores do not undo it");
+        assert_eq!(state.timeout(&ticket(false), 6 * slow), STALL_TIMEOUT, "loads have their own");
+        assert_eq!(state.timeout(&ticket(true), 6 * slow + SLOWNESS_LASTS), STALL_TIMEOUT);
     }
 }

@@ -58,8 +58,8 @@ struct LocalCopy {
     completion: Arc<Completion>,
     writes: bool,
     rest: Slice,
-    /// The file that its next chunk begins by writing to, if that takes one writer at a time.
-    next_file: Option<DeviceId>,
+    /// What its next chunk begins with.
+    next: Uses,
     deadline: Time,
     /// Chunks that threads are copying.
     out: usize,
@@ -71,9 +71,16 @@ struct LocalCopy {
 #[derive(Clone, Copy, PartialEq)]
 struct Turn {
     copy: TransferId,
-    /// The file that it is writing, on whose lock a second writer would only spin.
-    file: Option<DeviceId>,
+    uses: Uses,
     started_at: Time,
+}
+
+/// The devices of a chunk's first range.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Uses {
+    devices: [Option<DeviceId>; 2],
+    /// The file that it writes, if a second writer would only spin on that file's lock.
+    file: Option<DeviceId>,
 }
 
 impl LocalCopies {
@@ -117,9 +124,9 @@ impl LocalCopies {
         self.poller.wake_by(now, now + STALL_CHECK);
         state.last_id += 1;
         let id = state.last_id;
-        let next_file = self.first_file(writes, &rest);
+        let next = self.uses(writes, &rest).unwrap_or_default();
         let completion = Arc::clone(completion);
-        let copy = LocalCopy { completion, writes, rest, next_file, deadline, out: 0, started: false, failure: None };
+        let copy = LocalCopy { completion, writes, rest, next, deadline, out: 0, started: false, failure: None };
         state.copies.insert(id, copy);
         Ok(id)
     }
@@ -161,8 +168,8 @@ impl LocalCopies {
         }
         let writes = copy.writes;
         let chunk = copy.failure.is_none().then(|| copy.rest.split_front(CHUNK));
-        let turn = Turn { copy: id, file: copy.next_file, started_at: now };
-        copy.next_file = self.first_file(writes, &copy.rest);
+        let turn = Turn { copy: id, uses: copy.next, started_at: now };
+        copy.next = self.uses(writes, &copy.rest).unwrap_or_default();
         copy.out += 1;
         copy.started |= chunk.is_some();
         state.turns.push(turn);
@@ -236,14 +243,14 @@ impl LocalCopies {
         self.stop_all(&Cause::Closed, |_| true);
     }
 
-    /// The file that these ranges begin by writing to from host memory, if it takes one writer at a time. From another
-    /// medium a second writer has something to do meanwhile.
-    fn first_file(&self, writes: bool, ranges: &Slice) -> Option<DeviceId> {
-        let Range { local_region, region, .. } = ranges.ranges().next().filter(|range| range.len >= LONG_WRITE)?;
+    fn uses(&self, writes: bool, ranges: &Slice) -> Option<Uses> {
+        let Range { local_region, region, len, .. } = ranges.ranges().next()?;
         let (to, from) = if writes { (region, local_region) } else { (local_region, region) };
-        let to = self.table.get(to).ok()?;
-        let is_from_host = self.table.get(from).ok()?.backing.medium.is_host();
-        to.backing.device.filter(|_| to.backing.has_one_writer && is_from_host)
+        let (to, from) = (self.table.get(to).ok()?, self.table.get(from).ok()?);
+        // From another medium than the host's, a second writer has something to do meanwhile.
+        let takes_one_writer = len >= LONG_WRITE && to.backing.has_one_writer && from.backing.medium.is_host();
+        let file = to.backing.device.filter(|_| takes_one_writer);
+        Some(Uses { devices: [to.backing.device, from.backing.device], file })
     }
 
     fn copy_chunk(&self, writes: bool, chunk: &Slice) -> Result<()> {
@@ -288,17 +295,23 @@ impl Task for LocalCopies {
 }
 
 impl State {
-    /// Copies take turns, so that a short one does not wait for a long one. One that hangs takes no further thread.
+    /// Copies take turns, so that a short one does not wait for a long one. A copy or a device that hangs takes no
+    /// further thread.
     fn next_waiting(&self, now: Time) -> Option<TransferId> {
         let in_turn = self.copies.range(self.last_served + 1..).chain(self.copies.range(..=self.last_served));
         let waiting = in_turn.filter(|(_, copy)| copy.out == 0 || (copy.failure.is_none() && copy.rest.bytes() > 0));
         let is_free = |id: TransferId, copy: &LocalCopy| {
             let is_in_the_way = |turn: &Turn| {
-                (turn.file.is_some() && turn.file == copy.next_file) || (turn.copy == id && turn.is_overdue(now))
+                let shares_device =
+                    || turn.uses.devices.iter().any(|it| it.is_some() && copy.next.devices.contains(it));
+                (turn.uses.file.is_some() && turn.uses.file == copy.next.file)
+                    || (turn.is_overdue(now) && (turn.copy == id || shares_device()))
             };
             !self.turns.iter().any(is_in_the_way)
         };
-        waiting.take(LOOK_AHEAD).find(|(id, copy)| is_free(**id, copy)).map(|(id, _)| *id)
+        // Behind a device that hangs, the first in line would stay there.
+        let look_ahead = if self.turns.iter().any(|turn| turn.is_overdue(now)) { usize::MAX } else { LOOK_AHEAD };
+        waiting.take(look_ahead).find(|(id, copy)| is_free(**id, copy)).map(|(id, _)| *id)
     }
 }
 

@@ -43,6 +43,14 @@ pub(super) struct Landed {
     pub left_running: Option<Ticket>,
 }
 
+/// What became of the stores that were given up on.
+pub(super) struct Stopped {
+    /// The requests whose stores could not be stopped.
+    pub left_running: Vec<(u64, Ticket)>,
+    /// Those that have stored nothing, oldest first.
+    pub untouched: Vec<u64>,
+}
+
 impl Incoming {
     pub fn new(staging: Staging) -> Self {
         Self {
@@ -136,21 +144,24 @@ impl Incoming {
         Ok(Some(self.land(posted, stored)))
     }
 
-    /// Gives up on all posted work. Returns the requests whose stores could not be stopped.
-    pub fn stop(&mut self, stream: &mut dyn Stream) -> Vec<(u64, Ticket)> {
+    /// Gives up on all posted work.
+    pub fn stop(&mut self, stream: &mut dyn Stream) -> Stopped {
         if let Some(direct) = stream.direct() {
             direct.stop();
         }
         self.pulling.clear();
         self.staging.stop();
         let mut left_running = Vec::new();
+        let mut untouched = Vec::new();
         for posted in self.storing.drain(..) {
             let stopped = self.staging.poll().ok().flatten().expect("a stopped queue completes everything");
             if let Some(ticket) = stopped.left_running {
                 left_running.push((posted.request, ticket));
+            } else if stopped.untouched {
+                untouched.push(posted.request);
             }
         }
-        left_running
+        Stopped { left_running, untouched }
     }
 
     /// Frees its buffers. No payload may be coming through the stream.

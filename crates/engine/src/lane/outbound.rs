@@ -13,7 +13,7 @@ use super::broken::Broken;
 use super::buffered::{Buffered, TURN_BUDGET};
 use super::context::Context;
 use super::events::{Answer, LaneEvents};
-use super::incoming::{Incoming, Landed};
+use super::incoming::{Incoming, Landed, Stopped};
 use super::outgoing::Outgoing;
 use super::sender::Sender;
 use crate::base::driver::DriverState;
@@ -306,8 +306,15 @@ impl Outbound {
     /// Stops all posted work, and tells the link of the stores that could not be stopped and then of the close.
     pub fn close(mut self, owner: Owner, mut wire: Buffered, failure: Failure) {
         self.writes.stop();
-        for (request, ticket) in self.reads.stop(&mut *wire.stream) {
+        let Stopped { left_running, untouched } = self.reads.stop(&mut *wire.stream);
+        for (request, ticket) in left_running {
             owner.link.left_running(owner.lane, request, ticket);
+        }
+        // Zeroing for a read that stored nothing would make it wait for the disk that kept it from storing.
+        for request in untouched.into_iter().rev() {
+            if self.last_stored == Some(request) {
+                self.last_stored = request.checked_sub(1);
+            }
         }
         drop(wire);
         owner.link.closed(owner.context, owner.lane, self.last_stored, failure);

@@ -173,11 +173,13 @@ impl Payload {
 
     /// Loads or stores what was staged. It may block for ever, so it is only for the copy pool.
     ///
-    /// It pins even our own regions, since a transfer can end without waiting for a load.
+    /// It pins even our own regions, since a transfer can end without waiting for a load. Host memory is not touched,
+    /// so a disk that hangs does not keep that from being revoked.
     pub fn copy_with_devices(&mut self) {
-        let pins = self.regions.iter().map(|(memory, _)| memory.pin().ok_or(memory.id));
+        let on_devices = self.regions.iter().filter(|(memory, _)| !memory.backing.medium.is_host());
+        let pins = on_devices.map(|(memory, _)| memory.pin().ok_or(memory.id));
         let copied = pins.collect::<Result<Vec<_>, _>>().map(|_pins| {
-            // SAFETY: the regions are pinned.
+            // SAFETY: the regions that it copies to or from are pinned.
             unsafe {
                 if self.gpu_sources.is_empty() { self.staged.copy().map(|()| true) } else { self.copy_from_gpu() }
             }

@@ -205,3 +205,66 @@ fn copies_that_wait_for_a_hung_file_end_at_their_deadlines_and_others_go_on() {
         hanging.wait().unwrap();
     });
 }
+
+#[test]
+fn any_number_of_copies_of_a_hung_file_leave_threads_for_memory() {
+    alone(|| {
+        let (engine, file) = (Setup::loopback().start(), new_file(LEN));
+        let region = engine.register_file(&file, 0..LEN as u64, Rights::ReadWrite).unwrap();
+        let [local, source, other] = [1, 2, 3].map(|seed| Buffer::new(&engine, Memory::Caller, 64 * KIB, seed));
+        for direction in Direction::BOTH {
+            let disk = HungDisk::under(&file);
+            let batch = direction.repeated(&local, &region.descriptor(), 1);
+            let hanging: Vec<_> = (0..200).map(|_| engine.copy(&batch).unwrap()).collect();
+            eventually("they hang", || disk.caught() > 0);
+            let in_memory = engine.copy(&Direction::Write.repeated(&source, &other.descriptor(), 1)).unwrap();
+            in_memory.wait_for(SOON).expect("it got no thread").unwrap();
+            other.assert_holds(2);
+            drop(disk);
+            hanging.iter().for_each(|copy| copy.wait().unwrap());
+        }
+    });
+}
+
+#[test]
+fn host_memory_can_be_revoked_while_a_file_in_the_same_slice_hangs() {
+    alone(|| {
+        Scene::on_each_rail(Owner::Target, |scene| {
+            let local = Buffer::new(&scene.near, Memory::Caller, 2 * KIB, 1);
+            let memory = scene.far.allocate(KIB, Rights::Read).unwrap();
+            let mut batch = Direction::Read.batch();
+            batch.push(&local, 0, &memory.descriptor(), 0, KIB).unwrap();
+            batch.push(&local, KIB, &scene.region.descriptor(), 0, KIB).unwrap();
+            std::thread::scope(|scope| {
+                let disk = HungDisk::under(&scene.file);
+                let _read = scene.peer.submit(&batch).unwrap();
+                eventually("it hangs", || disk.caught() > 0);
+                let revoking = scope.spawn(|| memory.revoke().unwrap());
+                eventually("it is revoked", || revoking.is_finished());
+            });
+        });
+    });
+}
+
+#[test]
+fn a_read_that_never_got_to_store_into_our_hung_file_ends_at_its_deadline_and_leaves_it_alone() {
+    alone(|| {
+        Scene::on_each_rail(Owner::Initiator, |scene| {
+            let far = Buffer::new(&scene.far, Memory::Caller, KIB, 1);
+            let (other, room) =
+                (scene.far.meet(&scene.near.card()).unwrap(), Buffer::new(&scene.far, Memory::Caller, KIB, 1));
+            let disk = HungDisk::under(&scene.file);
+            let loads: Vec<_> =
+                (0..8).map(|_| Direction::Read.start(&other, &room, &scene.region.descriptor())).collect();
+            eventually("the file's threads are taken", || disk.caught() > 1);
+            let mut batch = Direction::Read.batch();
+            batch.push(&scene.region, 0, &far.descriptor(), 0, KIB).unwrap();
+            batch.set_timeout(millis(20));
+            let read = scene.peer.submit(&batch).unwrap();
+            fails(ErrorKind::TimedOut, read.wait_for(SOON).expect("it waits for the disk"));
+            drop(disk);
+            loads.into_iter().for_each(|load| outcome(load).unwrap());
+            assert!(scene.file_holds(2));
+        });
+    });
+}
