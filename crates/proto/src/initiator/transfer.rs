@@ -148,7 +148,8 @@ impl<T> Transfer<T> {
         Some(if self.writes { Op::Write(slice) } else { Op::Read(slice) })
     }
 
-    /// How many steps can ride behind `op` and save a round trip each, which takes it to be all the data, and copied.
+    /// How many later steps can be sent right behind `op`, which saves a round trip each. None can unless `op` carries
+    /// all of the transfer's data, and is small enough to be copied.
     pub fn chain_behind(&self, op: &Op) -> usize {
         match op {
             Op::Write(slice) | Op::Read(slice) if slice.bytes() < self.bytes || self.bytes > ALWAYS_COPIED => 0,
@@ -234,10 +235,10 @@ impl<T> Transfer<T> {
         self.failure.is_none() && self.out + self.unfenced == 0 && self.next_bytes() == 0 && !self.has_steps()
     }
 
-    /// Ends it. Only a transfer that is complete and `sure` succeeds.
-    pub fn end(self, sure: bool) -> (T, Outcome) {
+    /// Ends it. It succeeds only if it is complete and the caller passes `may_succeed`.
+    pub fn end(self, may_succeed: bool) -> (T, Outcome) {
         assert_eq!(self.out, 0, "a transfer ended while its local memory was in use");
-        if sure && self.is_complete() {
+        if may_succeed && self.is_complete() {
             return (self.token, Ok(self.output));
         }
         let effect = if self.unfenced > 0 { Effect::Unknown } else { self.effect };
