@@ -30,6 +30,8 @@ const CONNECTING: f64 = 1.5;
 /// Receivers are about level within this many seconds at the chain's pace, or this many chunks.
 const LEVEL_SECONDS: f64 = 2.0;
 const LEVEL_CHUNKS: u64 = 64;
+/// The most seconds that a receiver waits for a slow parent to catch up with it.
+const LONGEST_WAIT: f64 = 0.5;
 /// A receiver that has finished stays for a child that is this many seconds from its end.
 const NEARLY_DONE: f64 = 1.0;
 /// Progress alone changes the order only slowly.
@@ -342,8 +344,7 @@ impl Chain {
                 chosen.push((*id, None, false));
                 continue;
             }
-            let relay =
-                || relays.iter().rfind(|(_, limit)| self.speeds.is_well_served(host, *limit)).map(|(relay, _)| *relay);
+            let relay = || relays.iter().rfind(|(id, limit)| self.suits(member, *id, *limit)).map(|(id, _)| *id);
             let parent = match now < member.alone_until {
                 true => None,
                 false => self.finished_parent(now, member).or(leaders.get(&host).copied()).or_else(relay),
@@ -358,6 +359,13 @@ impl Chain {
             chosen.push((*id, parent, is_leader));
         }
         self.give_orders(now, &chosen);
+    }
+
+    /// Whether a relay with this limit is a good parent. A slow one that is far behind is not: a child that only seemed
+    /// slower would wait long for it, and could not show its speed meanwhile.
+    fn suits(&self, child: &Member, relay: u64, limit: f64) -> bool {
+        let lead = child.report.done.saturating_sub(self.members[&relay].report.done);
+        self.speeds.is_well_served(child.joining.host, limit) && lead as f64 <= LONGEST_WAIT * limit
     }
 
     /// A parent that has finished keeps a child that soon will, and takes no other.

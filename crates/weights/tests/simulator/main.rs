@@ -52,6 +52,19 @@ fn a_slow_receiver_costs_the_others_little_wherever_it_starts() {
 }
 
 #[test]
+fn a_receiver_that_stalls_for_a_moment_does_not_then_wait_for_a_slow_one() {
+    for seed in seeds(32) {
+        let (slow, stalled) = (seed as usize % 16, (seed as usize + 5) % 16);
+        let outcome = sixteen(seed, |all| {
+            (all[slow].down, all[slow].up) = (0.5 * RATE, 0.5 * RATE);
+            all[stalled].stalls_at = 1.0 + (seed % 32) as f64 / 8.0;
+        });
+        let cost = outcome.last(|index| index != slow) - usual_time(seed);
+        assert!(cost < 2.0, "seed {seed}: {cost} s");
+    }
+}
+
+#[test]
 fn the_fastest_go_first() {
     for seed in seeds(8) {
         let (mut receivers, random) = (fleet(12), &mut fastrand::Rng::with_seed(seed));

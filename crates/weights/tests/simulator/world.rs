@@ -13,6 +13,7 @@ const CONNECTING: f64 = 0.02;
 const NOTICING_EXIT: f64 = 0.15;
 const NOTICING_SILENCE: f64 = 0.9;
 const LONGEST_STAY: f64 = 1.5;
+const STALL: f64 = 0.4;
 
 #[derive(Clone, Debug)]
 pub struct Receiver {
@@ -31,6 +32,8 @@ pub struct Receiver {
     pub dies_at: f64,
     /// From then on it reports and serves, but stores nothing more.
     pub hangs_at: f64,
+    /// The same, but only for a moment.
+    pub stalls_at: f64,
 }
 
 impl Receiver {
@@ -46,6 +49,7 @@ impl Receiver {
             resumes_at: 0.0,
             dies_at: f64::INFINITY,
             hangs_at: f64::INFINITY,
+            stalls_at: f64::INFINITY,
         }
     }
 
@@ -163,7 +167,8 @@ impl World<'_> {
     /// The host that it reads from, or `None` for the source, and how many chunks it could read from there.
     fn upstream(&mut self, index: usize) -> Option<(Option<usize>, f64)> {
         let (receiver, state) = (&self.receivers[index], &self.states[index]);
-        let is_idle = state.finished_at.is_some() || state.failed.is_some() || self.now >= receiver.hangs_at;
+        let is_stuck = self.now >= receiver.hangs_at || (0.0..STALL).contains(&(self.now - receiver.stalls_at));
+        let is_idle = state.finished_at.is_some() || state.failed.is_some() || is_stuck;
         if !self.is_running(index) || is_idle || self.now < state.ordered_at + CONNECTING {
             return None;
         }
