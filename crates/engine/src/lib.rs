@@ -89,7 +89,7 @@ pub mod internal {
     pub use crate::base::serial::Serial;
     pub use crate::base::settings::{clean_token, parse_duration};
     pub use crate::base::spin::Spin;
-    pub use crate::base::sync::{lock, sleep_until, without_signals};
+    pub use crate::base::sync::{lock, sleep_until, thread_waker, without_signals};
     pub use crate::base::text::{is_plain, plain};
     pub use crate::metrics::endpoint::{Endpoint, Publication, Source, metrics_addresses};
     pub use crate::metrics::page::Page;

@@ -31,6 +31,7 @@ pub struct EngineBuilder {
     name: Option<String>,
     address: Option<String>,
     dial_only: bool,
+    bulk_only: bool,
     settings: Option<Settings>,
 }
 
@@ -50,6 +51,13 @@ impl EngineBuilder {
     /// Makes it accept no connection. It can still start transfers.
     pub fn dial_only(self) -> Self {
         Self { dial_only: true, ..self }
+    }
+
+    /// For Polyrail's own crates, where no transfer is urgent. It gives up latency to save processor time: idle workers
+    /// sleep at once, and lanes have longer queues, and so fewer and larger slices.
+    #[doc(hidden)]
+    pub fn bulk_only(self) -> Self {
+        Self { bulk_only: true, ..self }
     }
 
     /// Uses these settings instead of the environment's.
@@ -86,7 +94,7 @@ impl EngineBuilder {
         let lane_counts = settings.threads.map_or(LaneCounts { first, most: cores }, LaneCounts::fixed);
         let first_card = Card(rails.card());
         pool.set_width(lane_counts.most);
-        let context = Context::new(
+        let mut context = Context::new(
             settings,
             keyring,
             rails,
@@ -95,6 +103,7 @@ impl EngineBuilder {
             lane_counts,
             endpoint.is_some().then(Meters::default),
         );
+        context.bulk_only = self.bulk_only;
         let shared = Arc::new(Shared::new(context, pool));
         let published = Mutex::new(endpoint.map(|endpoint| endpoint.publish(Arc::clone(&shared) as _)));
         let engine = Engine { shared, first_card, published, closing: Mutex::default() };

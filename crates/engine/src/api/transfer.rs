@@ -65,7 +65,9 @@ impl<T> Transfer<T> {
         let mut now = self.shared.now();
         let (give_up, mut spin) = (now.saturating_add(timeout), Spin::new(now));
         let polling_caller = &self.shared.polling_caller;
-        while !spin.is_over_unless(now, || self.link.as_ref().is_some_and(|link| link.claimed_lane_awaits_bulk())) {
+        while !spin.is_over(now)
+            || spin.waits_for_device(now, || self.link.as_ref().is_some_and(|link| link.claimed_lane_awaits_bulk()))
+        {
             if let Some(outcome) = self.outcome() {
                 return Some(outcome);
             }

@@ -134,9 +134,9 @@ impl Spin {
         idle_for >= SPIN || (idle_for >= SPIN_IF_CONTESTED && is_contested())
     }
 
-    /// The same, but it goes on for longer while `device_is_busy`, unless the process is short of time.
-    pub(crate) fn is_over_unless(&self, now: Duration, device_is_busy: impl FnOnce() -> bool) -> bool {
-        self.is_over(now) && (now >= self.progressed_at + LONGEST_DEVICE_WAIT || is_contested() || !device_is_busy())
+    /// Whether it should go on all the same because `device_is_busy`. It never does while the process is short of time.
+    pub(crate) fn waits_for_device(&self, now: Duration, device_is_busy: impl FnOnce() -> bool) -> bool {
+        now < self.progressed_at + LONGEST_DEVICE_WAIT && !is_contested() && device_is_busy()
     }
 
     /// Polls until `is_ready`, and returns whether that came before it was time to sleep instead.

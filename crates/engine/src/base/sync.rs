@@ -80,14 +80,16 @@ impl Wake for Unpark {
     }
 }
 
+/// Unparks the calling thread.
+pub fn thread_waker() -> Waker {
+    Arc::new(Unpark(std::thread::current())).into()
+}
+
 /// Sleeps until `ready` gives a value or `give_up` passes. `ready` must arrange for its waker to be woken.
 pub fn sleep_until<T>(give_up: Option<Instant>, mut ready: impl FnMut(&Waker) -> Option<T>) -> Option<T> {
-    thread_local!(static WAKER: Waker = new_waker());
-    fn new_waker() -> Waker {
-        Arc::new(Unpark(std::thread::current())).into()
-    }
+    thread_local!(static WAKER: Waker = thread_waker());
     // A handle may be dropped, and so wait, while its thread's locals are being destroyed.
-    let waker = WAKER.try_with(Waker::clone).unwrap_or_else(|_| new_waker());
+    let waker = WAKER.try_with(Waker::clone).unwrap_or_else(|_| thread_waker());
     loop {
         if let Some(value) = ready(&waker) {
             return Some(value);

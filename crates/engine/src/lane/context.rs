@@ -44,6 +44,8 @@ pub(crate) struct Context {
     pub meters: Option<Meters>,
     /// How many lanes to one peer it may keep busy. The most is also its limit on workers.
     pub lane_counts: LaneCounts,
+    /// Processor time matters more to it than latency.
+    pub bulk_only: bool,
     pub closed: AtomicBool,
     /// When lanes are next tidied, in nanoseconds, or `u64::MAX`.
     tidy_at: AtomicU64,
@@ -77,6 +79,7 @@ impl Context {
             key_holders: KeyHolders::default(),
             meters,
             lane_counts,
+            bulk_only: false,
             closed: AtomicBool::new(false),
             tidy_at: AtomicU64::new(u64::MAX),
         }

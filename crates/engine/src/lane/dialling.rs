@@ -105,7 +105,7 @@ impl Dialling {
             return Ok(false);
         }
         let offload = wire.stream.one_sided().map_or(Offload::NONE, |device| device.offload());
-        link.opened(context, id, SliceLimits { offload, ..rail.slice_limits() });
+        link.opened(context, id, SliceLimits { offload, long_queue: context.bulk_only, ..rail.slice_limits() });
         Ok(true)
     }
 }

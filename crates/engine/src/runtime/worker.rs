@@ -124,7 +124,9 @@ impl Worker {
                     shared.placement.follow(&mut self.seat, lane.node());
                 }
                 shared.polling_caller.offer(shared, lane, now);
-            } else if spin.is_over_unless(now, || alone && lane.awaits_bulk()) {
+            } else if (shared.bulk_only || spin.is_over(now))
+                && !spin.waits_for_device(now, || alone && lane.awaits_bulk())
+            {
                 lane.sleep(shared, Driver::Worker);
             }
         }

@@ -72,7 +72,7 @@ impl<T> Initiator<T> {
         lane.opened_at = Some(now);
         lane.limits = limits;
         // The handshake took at least two round trips.
-        lane.pace = Pace::new(now.saturating_sub(lane.dialled_at) / 2);
+        lane.pace = Pace::new(now.saturating_sub(lane.dialled_at) / 2, limits.long_queue);
         let id = lane.id;
         self.pairing.opened(pair);
         self.actions.push_back(Action::Opened(id, self.pairing.pairs[pair].route.clone()));

@@ -20,13 +20,15 @@ pub struct SliceLimits {
     /// The size below which the rail costs much more for each byte, or zero. No slice is cut shorter. Even a rail that
     /// is new, or short of processor time, gets a window of three of these.
     pub efficient: u64,
+    /// The lane holds several times as much as latency alone would allow, so that a slow one gets larger slices.
+    pub long_queue: bool,
     /// The slices that the lane's device moves alone.
     pub offload: Offload,
 }
 
 impl SliceLimits {
     /// For a rail that sends every slice through a byte stream.
-    pub const STREAM: Self = Self { largest: 1 << 20, efficient: 0, offload: Offload::NONE };
+    pub const STREAM: Self = Self { largest: 1 << 20, efficient: 0, long_queue: false, offload: Offload::NONE };
 }
 
 /// Small transfers go first, and have a window of their own so that neither class starves the other.
@@ -140,7 +142,7 @@ impl Lane {
             state: State::Dialling { give_up },
             dialled_at: now,
             opened_at: None,
-            pace: Pace::new(Duration::ZERO),
+            pace: Pace::new(Duration::ZERO, false),
             watch: Watch::new(now),
             flights: VecDeque::new(),
             next_id: 0,

@@ -16,6 +16,8 @@ const MAX_WINDOW: u64 = 256 << 20;
 const FIRST_WINDOW: f64 = (64 << 10) as f64;
 /// Seconds of delivery that a window holds beyond its round trip. It must ride out the scheduler's hiccups.
 const QUEUE_SECONDS: f64 = 0.004;
+/// The same where processor time matters more than latency. On a slow link, each slice costs far more than its bytes.
+const LONG_QUEUE_SECONDS: f64 = 0.012;
 /// One is for a slice to come. A lost packet holds up all behind it for up to two more, and the rest lets the rate grow.
 const ROUND_TRIPS: f64 = 4.0;
 /// Seconds of busy time over which the rate is averaged. Shapers pass bursts that would distort a shorter average.
@@ -33,6 +35,7 @@ pub(super) struct Pace {
     busy: f64,
     /// How much of the first guess is still in those two.
     guess: f64,
+    queue_seconds: f64,
     /// Seconds by which a recent reply was later than its bytes and a round trip explain.
     pause: f64,
     /// The last delivery, or when the lane last left idleness.
@@ -47,10 +50,12 @@ pub(super) struct Pace {
 
 impl Pace {
     /// Takes the handshake's round trip. The window then grows by what is delivered, as in a slow start.
-    pub fn new(round_trip: Duration) -> Self {
+    pub fn new(round_trip: Duration, long_queue: bool) -> Self {
+        let queue_seconds = if long_queue { LONG_QUEUE_SECONDS } else { QUEUE_SECONDS };
         Self {
             delivered: FIRST_WINDOW,
             busy: QUEUE_SECONDS,
+            queue_seconds,
             guess: 1.0,
             pause: 0.0,
             busy_since: Time::ZERO,
@@ -96,7 +101,7 @@ impl Pace {
     }
 
     pub fn window(&self) -> u64 {
-        let seconds = QUEUE_SECONDS.max(2.0 * self.pause) + ROUND_TRIPS * self.round_trip.as_secs_f64();
+        let seconds = self.queue_seconds.max(2.0 * self.pause) + ROUND_TRIPS * self.round_trip.as_secs_f64();
         ((self.rate() * seconds) as u64).clamp(MIN_WINDOW, MAX_WINDOW)
     }
 
@@ -128,23 +133,30 @@ impl Pace {
 mod tests {
     use super::*;
 
-    /// The round trip and window after replies that each took `wait`, at 10 MB/s.
-    fn after_replies(handshake: Duration, wait: Duration) -> (Duration, u64) {
-        let (mut pace, mut now) = (Pace::new(handshake), Time::ZERO + wait);
+    /// After replies that each took `wait`, at 20 MB/s.
+    fn after_replies(mut pace: Pace, wait: Duration) -> Pace {
+        let mut now = Time::ZERO + wait;
         for _ in 0..200 {
             pace.sent(now, 20_000);
-            now += Duration::from_millis(2);
+            now += Duration::from_millis(1);
             pace.answered(now, now - wait, 20_000);
         }
-        (pace.round_trip, pace.window())
+        pace
+    }
+
+    #[test]
+    fn a_long_queue_gives_a_slow_lane_larger_slices() {
+        let round_trip = Duration::from_micros(100);
+        let slice = |long_queue| after_replies(Pace::new(round_trip, long_queue), round_trip).slice(1 << 20);
+        assert_eq!([slice(false), slice(true)], [MIN_SLICE, 3 * MIN_SLICE]);
     }
 
     #[test]
     fn a_wait_in_a_queue_is_not_taken_for_a_long_path() {
         let [short, long] = [100, 100_000].map(Duration::from_micros);
-        let (round_trip, window) = after_replies(short, long);
-        assert!(round_trip == short && window < 50_000, "{round_trip:?}, {window}");
-        let (round_trip, window) = after_replies(2 * long, long);
-        assert!(round_trip == long && window > 4_000_000, "{round_trip:?}, {window}");
+        let pace = after_replies(Pace::new(short, false), long);
+        assert!(pace.round_trip == short && pace.window() < 100_000, "{pace:?}");
+        let pace = after_replies(Pace::new(2 * long, false), long);
+        assert!(pace.round_trip == long && pace.window() > 8_000_000, "{pace:?}");
     }
 }

@@ -136,7 +136,8 @@ impl Machines {
         self.move_bytes();
         self.now += STEP;
         while let Some((_, lane)) = self.dials.pop_front_if(|(at, _)| *at <= self.now) {
-            let limits = SliceLimits { largest: 4 << 20, efficient: 128 << 10, offload: self.offload };
+            let limits =
+                SliceLimits { largest: 4 << 20, efficient: 128 << 10, offload: self.offload, ..SliceLimits::STREAM };
             self.initiator.opened(self.now, lane, limits);
         }
         while let Some((_, lane, request)) = self.replies.pop_front_if(|(at, ..)| *at <= self.now) {

@@ -1,8 +1,7 @@
-//! Starting threads, waking them, and asking them to stop.
+//! Starting threads, waiting for them, and asking them to stop.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, MutexGuard, PoisonError};
-use std::task::{Wake, Waker};
 use std::thread::{Builder, Scope, Thread};
 use std::time::Duration;
 
@@ -35,19 +34,6 @@ pub fn wait_until<'a, T>(
     mut is_ready: impl FnMut(&mut T) -> bool,
 ) -> MutexGuard<'a, T> {
     changed.wait_timeout_while(guard, limit, |state| !is_ready(state)).unwrap_or_else(PoisonError::into_inner).0
-}
-
-struct Unpark(Thread);
-
-impl Wake for Unpark {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
-    }
-}
-
-/// Unparks the calling thread.
-pub fn waker() -> Waker {
-    Arc::new(Unpark(std::thread::current())).into()
 }
 
 /// Tells helper threads that their work is no longer wanted.

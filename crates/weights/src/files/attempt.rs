@@ -124,11 +124,13 @@ impl Job for Pulling<'_> {
             Need::Later
         } else if !pieces().any(|(item, piece)| item.lacks(&piece) && !piece.bytes.is_empty()) {
             Need::Skip
-        } else if chunk < self.wanted.written.get() + self.slots.count {
-            Need::Read
         } else {
-            Need::Later
+            Need::Read
         }
+    }
+
+    fn room(&self) -> u64 {
+        self.slots.room(self.wanted.written.get())
     }
 
     fn holders(&self, _chunk: u64) -> &[usize] {

@@ -36,6 +36,12 @@ impl Slots {
         (chunk % self.count) as usize * CHUNK_BYTES
     }
 
+    /// The first chunk that has no slot once `written` have been. Slots are given back several at a time, so that a
+    /// disk that is slower than the link does not cut the reads into single chunks.
+    pub fn room(&self, written: u64) -> u64 {
+        written - written % self.count.div_ceil(4) + self.count
+    }
+
     /// # Safety
     /// The chunk must have been read, and must not count as written while the slice lives.
     unsafe fn bytes(&self, chunk: u64, piece: &Piece) -> &[u8] {
@@ -103,7 +109,9 @@ pub fn write<'a>(wanted: &'a Wanted, slots: &Slots, whole: SyncSender<Whole<'a>>
             }
         }
         wanted.written.set(chunk + 1);
-        wanted.wake();
+        if slots.room(chunk + 1) > slots.room(chunk) || wanted.landed.get() == chunk + 1 {
+            wanted.wake();
+        }
     }
     Ok(())
 }
@@ -163,4 +171,21 @@ fn is_within_hugging_face_cache(link: &Path, target: &Path) -> bool {
     let is_below =
         |path: &Path, folder: &str| path.parent().is_some_and(|above| above.iter().any(|name| name == folder));
     is_below(target, "blobs") && (is_below(link, "snapshots") || is_below(link, "blobs"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_next_chunk_always_has_room_and_no_two_unwritten_ones_share_a_slot() {
+        let engine = Engine::builder().listen("127.0.0.1").start().unwrap();
+        for count in [1, 2, 3, 5, 32, 33] {
+            let slots = Slots::new(&engine, count).unwrap();
+            for written in 0..100 {
+                assert!((written + 1..=written + count).contains(&slots.room(written)), "{written} of {count}");
+                assert!(slots.room(written) <= slots.room(written + 1));
+            }
+        }
+    }
 }

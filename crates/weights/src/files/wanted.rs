@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::task::Waker;
 
 use polyrail::ErrorKind;
-use polyrail::internal::lock;
+use polyrail::internal::{lock, thread_waker};
 
 use super::chunks::{Layout, Piece};
 use super::digest::Digester;
@@ -17,7 +17,7 @@ use super::partial::PartialFile;
 use super::sessions::Store;
 use super::watermark::Watermark;
 use crate::base::error::{Error, Result};
-use crate::base::threads::{Stop, waker};
+use crate::base::threads::Stop;
 use crate::wire::Digest;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -91,7 +91,7 @@ impl Wanted {
         let items: Vec<Item> = names.chunk_by(|a, b| a.0 == b.0).map(item).collect();
         let layout = Layout::new(entries, |id| items.binary_search_by_key(&id, |item| item.id).is_ok());
         let (landed, hashed, written, bytes_done, bytes_moved, stop, failure) = Default::default();
-        let (entries, output, receiver) = (Arc::clone(entries), output.clone(), waker());
+        let (entries, output, receiver) = (Arc::clone(entries), output.clone(), thread_waker());
         Self {
             entries,
             items,

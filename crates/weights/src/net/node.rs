@@ -89,7 +89,7 @@ impl Node {
             (true, true) => Reach::Anyone,
         };
         let timeout = settings.timeout;
-        let mut builder = Engine::builder().settings(settings);
+        let mut builder = Engine::builder().settings(settings).bulk_only();
         if let Some(address) = listen {
             builder = builder.listen(address);
         }

@@ -31,7 +31,7 @@ const MOST_PER_TRANSFER: usize = 16;
 /// The pause between two looks at the counter settles where about every second one finds it changed.
 const SHORTEST_PAUSE: Duration = Duration::from_micros(100);
 const LONGEST_PAUSE: Duration = Duration::from_millis(8);
-/// An upstream that has been silent for this long is pinged.
+/// An upstream with work is probed at least this often. That shows whether it lives, and its round trip at a quiet moment.
 const QUIET: Duration = Duration::from_millis(100);
 
 /// Where the chunks lie at an upstream.
@@ -81,6 +81,8 @@ pub struct Link {
     reads: VecDeque<Read>,
     in_flight: usize,
     most_in_flight: usize,
+    /// How many of those in flight have arrived, and wait only for an earlier read.
+    early: usize,
     messages: Vec<Transfer>,
     /// A look at the counter, or a ping.
     probe: Option<Transfer>,
@@ -124,6 +126,7 @@ impl Link {
             reads: VecDeque::new(),
             in_flight: 0,
             most_in_flight: FEWEST_IN_FLIGHT,
+            early: 0,
             messages: Vec::new(),
             probe: None,
             probed_at: Instant::now(),
@@ -139,13 +142,23 @@ impl Link {
         self.queue.len() + self.in_flight
     }
 
+    /// Whether its next chunk lies before `room`, so that only the upstream can be holding it up.
+    pub fn awaits_upstream(&self, room: u64) -> bool {
+        self.queue.front().is_some_and(|next| next.chunk < room)
+    }
+
     pub fn is_reading(&self) -> bool {
         !self.reads.is_empty()
     }
 
+    /// How many chunks may be in flight. Early ones do not count, or a fast rail would wait for a slow one's slices.
+    fn allowance(&self) -> usize {
+        self.most_in_flight + self.early.min(MOST_IN_FLIGHT)
+    }
+
     pub fn has_room(&self) -> bool {
         let Some(open) = &self.open else { return false };
-        let Some(slots) = open.slots else { return self.pending() < self.most_in_flight + self.per_transfer() };
+        let Some(slots) = open.slots else { return self.pending() < self.allowance() + self.per_transfer() };
         // A slot is used again only once it, and every one before it, has been read.
         let oldest = self.reads.front().map(|read| &read.chunks[0]).or(self.queue.front());
         oldest.is_none_or(|oldest| self.next_place - oldest.place < slots)
@@ -196,6 +209,7 @@ impl Link {
             }
             outcome = outcome.and(result);
         }
+        self.early = self.reads.iter().filter(|read| read.transfer.has_ended()).map(|read| read.chunks.len()).sum();
         for message in self.messages.extract_if(.., |message| message.has_ended()) {
             outcome = outcome.and(message.wait());
         }
@@ -228,21 +242,41 @@ impl Link {
 
     fn per_transfer(&self) -> usize {
         let slots = self.open.as_ref().and_then(|open| open.slots).map_or(usize::MAX, |slots| slots as usize);
-        (self.most_in_flight.min(slots / 2) / 4).clamp(1, MOST_PER_TRANSFER)
+        (self.most_in_flight.min(slots) / 4).clamp(1, MOST_PER_TRANSFER)
     }
 
-    /// Starts what can be started, and says when it should be called again if nothing wakes the caller first.
+    /// Starts what can be started of the chunks before `room`, and says when it should be called again if nothing wakes
+    /// the caller first.
     pub fn advance(
         &mut self,
+        room: u64,
         timeout: Duration,
-        mut add: impl FnMut(&mut Batch, u64, Location) -> Result<()>,
+        add: impl FnMut(&mut Batch, u64, Location) -> Result<()>,
     ) -> Result<Duration> {
         self.ask_to_load()?;
-        let per_transfer = self.per_transfer();
-        let Some(open) = &self.open else { return Ok(QUIET) };
-        let is_ready = |queued: &&Queued| open.counter.is_none() || queued.place < self.counted;
-        let mut ready = self.queue.iter().take_while(is_ready).count();
-        while ready > 0 && self.in_flight + ready.min(per_transfer) <= self.most_in_flight {
+        // The first probe must not wait behind our own reads, or that wait would be taken for the round trip.
+        if self.round_trip == Duration::MAX {
+            self.probe_if_due(room)?;
+        }
+        self.start_reads(room, timeout, add)?;
+        self.probe_if_due(room)
+    }
+
+    /// How many of the queued chunks could be read now.
+    fn ready(&self, open: &Open, room: u64) -> usize {
+        let is_there = |queued: &Queued| open.counter.is_none() || queued.place < self.counted;
+        self.queue.iter().take_while(|queued| queued.chunk < room && is_there(queued)).count()
+    }
+
+    fn start_reads(
+        &mut self,
+        room: u64,
+        timeout: Duration,
+        mut add: impl FnMut(&mut Batch, u64, Location) -> Result<()>,
+    ) -> Result<()> {
+        let Some(open) = &self.open else { return Ok(()) };
+        let (mut ready, per_transfer) = (self.ready(open, room), self.per_transfer());
+        while ready > 0 && self.in_flight + ready.min(per_transfer) <= self.allowance() {
             let count = ready.min(per_transfer);
             let mut batch = Batch::read();
             batch.set_idle_timeout(timeout);
@@ -255,15 +289,21 @@ impl Link {
             self.in_flight += count;
             ready -= count;
         }
+        Ok(())
+    }
 
-        if self.probe.is_some() || self.pending() == 0 {
+    /// Gives the time until it should be called again.
+    fn probe_if_due(&mut self, room: u64) -> Result<Duration> {
+        let Some(open) = &self.open else { return Ok(QUIET) };
+        if self.probe.is_some() || !(self.is_reading() || self.awaits_upstream(room)) {
             return Ok(QUIET / 4);
         }
-        let wants_count = ready < per_transfer && ready < self.queue.len();
+        let ready = self.ready(open, room);
+        let wants_count = ready < self.per_transfer() && self.queue.get(ready).is_some_and(|next| next.chunk < room);
         let due = match self.round_trip {
             Duration::MAX => self.probed_at,
             _ if wants_count => self.probed_at + self.pause,
-            _ => self.heard_at + QUIET,
+            _ => self.probed_at + QUIET,
         };
         let wait = due.saturating_duration_since(Instant::now());
         if !wait.is_zero() {
@@ -281,7 +321,7 @@ impl Link {
     fn ask_to_load(&mut self) -> Result<()> {
         let Some(slots) = self.open.as_ref().and_then(|open| open.slots) else { return Ok(()) };
         let (unasked, asked) = (self.unasked.len() as u64, (self.queue.len() - self.unasked.len()) as u64);
-        if unasked > 0 && (unasked >= slots / 8 || asked <= slots / 4) {
+        if unasked > 0 && (unasked >= slots / 4 || asked <= slots / 4) {
             let message = Message::Load { session: self.session, chunks: std::mem::take(&mut self.unasked) };
             self.messages.push(tell(&self.peer, &message)?);
         }

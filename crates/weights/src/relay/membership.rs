@@ -8,13 +8,13 @@ use std::task::Waker;
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
-use polyrail::internal::lock;
+use polyrail::internal::{lock, thread_waker};
 use polyrail::{Card, Peer};
 
 use super::tracker::Bulletin;
 use crate::base::error::Result;
 use crate::base::ids::{encode, fingerprint};
-use crate::base::threads::{CHECK_INTERVAL, Check, Stop, spawn, wait_until, waker};
+use crate::base::threads::{CHECK_INTERVAL, Check, Stop, spawn, wait_until};
 use crate::net::call::{call, tell, wait};
 use crate::net::node::Node;
 use crate::net::words::RemoteWords;
@@ -95,7 +95,7 @@ impl Membership {
             state: Mutex::new(State { report, parent, chain_moved: 0, round_trip: Duration::ZERO, is_needed: false }),
             tracker: Mutex::default(),
             released: Condvar::new(),
-            receiver: waker(),
+            receiver: thread_waker(),
             stop: Stop::default(),
         });
         // Every member must try them in the same order, whatever order its user gave.

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
+use polyrail::internal::thread_waker;
 use polyrail::{Batch, ErrorKind, Peer};
 
 use super::link::{Feed, Link, Location};
 use super::membership::{Membership, Parent};
 use crate::base::error::{Error, Result};
-use crate::base::threads::{CHECK_INTERVAL, Check, waker};
+use crate::base::threads::{CHECK_INTERVAL, Check};
 use crate::net::node::Node;
 
 /// How long an upstream may be silent, beyond a few round trips, before another takes its place.
@@ -27,7 +28,7 @@ pub enum Need {
     Read,
     /// It is here already, or is no longer wanted.
     Skip,
-    /// It is not known yet, or there is no room for it yet. The job unparks the receiver when that changes.
+    /// It is not known yet. The job unparks the receiver when that changes.
     Later,
 }
 
@@ -36,6 +37,11 @@ pub trait Job {
     fn chunks(&self) -> u64;
 
     fn need(&self, chunk: u64) -> Need;
+
+    /// Chunks from this one on have nowhere to land yet. The job unparks the receiver when it rises.
+    fn room(&self) -> u64 {
+        u64::MAX
+    }
 
     /// The sources that have it.
     fn holders(&self, chunk: u64) -> &[usize];
@@ -110,7 +116,7 @@ impl<'a, J: Job> Receiver<'a, J> {
             membership,
             job,
             tally,
-            waker: waker(),
+            waker: thread_waker(),
             parent: if membership.is_some() { Parent::Undecided } else { Parent::Sources },
             health: vec![Health::Good; sources.len()],
             links: HashMap::new(),
@@ -246,7 +252,7 @@ impl<'a, J: Job> Receiver<'a, J> {
                 Need::Skip => _ = self.landed_early.insert(chunk),
                 Need::Read => {
                     let Some(link) = self.choose(chunk)?.and_then(|upstream| self.links.get_mut(&upstream)) else {
-                        return Ok(true);
+                        return Ok(chunk < self.job.room());
                     };
                     link.push(chunk, self.job.name(chunk));
                 }
@@ -264,6 +270,12 @@ impl<'a, J: Job> Receiver<'a, J> {
             Parent::Member(member, _) => vec![Upstream::Member(*member)],
             Parent::Sources => self.usable_holders(chunk)?,
         };
+        // One upstream that is delivering may load chunks before there is room for them. Among several, that would give the
+        // slower too many. A new one's session might expire unused.
+        let is_delivering = |upstream| self.links.get(upstream).is_some_and(|link| link.delivered > 0);
+        if chunk >= self.job.room() && !matches!(&candidates[..], [only] if is_delivering(only)) {
+            return Ok(None);
+        }
         for upstream in &candidates {
             if !self.links.contains_key(upstream) {
                 let link = self.open(*upstream)?;
@@ -300,10 +312,10 @@ impl<'a, J: Job> Receiver<'a, J> {
 
     /// Gives how long the loop may sleep.
     fn advance(&mut self) -> Result<Duration> {
-        let mut pause = CHECK_INTERVAL;
+        let (mut pause, room) = (CHECK_INTERVAL, self.job.room());
         let mut failures = Vec::new();
         for (upstream, link) in &mut self.links {
-            match link.advance(self.node.timeout, |batch, chunk, at| self.job.add(batch, chunk, *upstream, at)) {
+            match link.advance(room, self.node.timeout, |batch, chunk, at| self.job.add(batch, chunk, *upstream, at)) {
                 Ok(wait) => pause = pause.min(wait),
                 Err(error) if error.kind() == ErrorKind::Closed => return Err(error),
                 Err(error) => failures.push((*upstream, error)),
@@ -320,12 +332,80 @@ impl<'a, J: Job> Receiver<'a, J> {
     fn check_progress(&mut self, is_waiting: bool) -> Result<()> {
         // A read has a timeout of its own, which sees progress within a chunk.
         let is_reading = self.links.values().chain(&self.retired).any(Link::is_reading);
-        if is_reading || !(is_waiting || self.links.values().any(|link| link.pending() > 0)) {
+        if is_reading || !(is_waiting || self.links.values().any(|link| link.awaits_upstream(self.job.room()))) {
             self.waiting_since = Instant::now();
         } else if self.waiting_since.elapsed() > self.node.timeout {
             let message = format!("nothing has come from {} for {:?}", self.parent, self.node.timeout);
             return Err(Error::new(ErrorKind::TimedOut, message));
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use polyrail::{Region, RemoteRegion, Rights, Settings};
+
+    use super::*;
+    use crate::net::node::Running;
+
+    const TIMEOUT: Duration = Duration::from_secs(1);
+
+    /// Chunks of one byte, which have room only up to the second until `stalled_until`.
+    struct Stalling {
+        from: RemoteRegion,
+        to: Region,
+        stalled_until: Instant,
+    }
+
+    impl Job for Stalling {
+        fn chunks(&self) -> u64 {
+            self.to.len() as u64
+        }
+
+        fn need(&self, _chunk: u64) -> Need {
+            Need::Read
+        }
+
+        fn room(&self) -> u64 {
+            if Instant::now() < self.stalled_until { 2 } else { u64::MAX }
+        }
+
+        fn holders(&self, _chunk: u64) -> &[usize] {
+            &[0]
+        }
+
+        fn feed(&self, _upstream: Upstream) -> Feed {
+            Feed::Ready([self.from.clone()].into())
+        }
+
+        fn add(&self, batch: &mut Batch, chunk: u64, _upstream: Upstream, at: Location) -> Result<()> {
+            assert!(chunk < self.room());
+            batch.push(&self.to, chunk as usize, &at.regions[0], chunk, 1)?;
+            Ok(())
+        }
+
+        fn landed(&mut self, end: u64) -> Result<u64> {
+            Ok(end)
+        }
+    }
+
+    #[test]
+    fn a_stalled_disk_is_not_overrun_and_is_not_taken_for_a_silent_source() {
+        let mut settings = Settings::default();
+        settings.timeout = TIMEOUT;
+        let [Running(source), Running(node)] =
+            &[(); 2].map(|()| Node::start(settings.clone(), Some("127.0.0.1"), true).unwrap());
+        let bytes: Vec<u8> = (1..=40).collect();
+        let served = source.engine.register(bytes.clone(), Rights::Read).unwrap();
+        served.set_label("chunks").unwrap();
+        let peer = node.engine.meet(&source.engine.card()).unwrap();
+        let mut job = Stalling {
+            from: peer.region("chunks").unwrap(),
+            to: node.engine.register(vec![0; bytes.len()], Rights::None).unwrap(),
+            stalled_until: Instant::now() + TIMEOUT * 3 / 2,
+        };
+        Receiver::new(node, &[peer], None, &mut job, &mut Tally::default()).run(&mut || Ok(())).unwrap();
+        assert_eq!(job.to.into_vec().unwrap(), bytes);
     }
 }
