@@ -10,7 +10,7 @@ from .tables import Table
 
 
 def run(_rounds: int) -> list[Table]:
-    """Shaped links set these times, so one round is enough."""
+    """The benchmark chooses its own rounds, since shaped links set most of these times."""
     print("Weights", file=sys.stderr)
     command = ["cargo", "bench", "--locked", "--quiet", "--bench", "weights"]
     variables = {**os.environ, "TORCH_PYTHON": "/usr/bin/python3"}

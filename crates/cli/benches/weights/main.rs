@@ -16,6 +16,7 @@ use std::time::Duration;
 use polyrail_lab::{Host, Lab, Layout};
 
 const RECEIVERS: usize = 16;
+const ROUNDS: usize = 3;
 
 fn divisor() -> u32 {
     if std::env::args().any(|word| word == "--half") { 2 } else { 1 }
@@ -74,28 +75,61 @@ fn row(case: &str, seconds: f64, result: String) {
     println!("{case:<52} {seconds:>6.2} s   {result}");
 }
 
+/// What is tried with sixteen receivers: a name, each receiver's links, and the trouble.
+type Case = (&'static str, fn(usize) -> Vec<u32>, Trouble);
+
+fn one_link(_receiver: usize) -> Vec<u32> {
+    vec![mbits()]
+}
+
+fn every_other_has_two(receiver: usize) -> Vec<u32> {
+    if receiver.is_multiple_of(2) { vec![mbits() / 2; 2] } else { vec![mbits()] }
+}
+
+/// For each case, the round with the median time. Seventeen hosts keep a small machine so busy that single runs differ
+/// by more than the cases do.
+fn medians(cases: &[Case], run: fn(&Fleet, Trouble) -> Measured) -> Vec<Measured> {
+    let mut results: Vec<Vec<Measured>> = cases.iter().map(|_| Vec::new()).collect();
+    for _ in 0..ROUNDS {
+        for (&(_, rails, trouble), results) in cases.iter().zip(&mut results) {
+            let fleet = Fleet::new(RECEIVERS, rails);
+            if let Trouble::Slow(index) = trouble {
+                fleet.receivers[index].shape(0, mbits() / 2);
+            }
+            results.push(run(&fleet, trouble));
+        }
+    }
+    let median = |mut rounds: Vec<Measured>| {
+        rounds.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+        rounds.swap_remove(ROUNDS / 2)
+    };
+    results.into_iter().map(median).collect()
+}
+
 fn broadcasts(way: &str, run: fn(&Fleet, Trouble) -> Measured) {
-    let one = run(&Fleet::new(1, |_| vec![mbits()]), Trouble::None);
+    let one = run(&Fleet::new(1, one_link), Trouble::None);
     row(&format!("{way}: one receiver"), one.seconds, format!("the source's link carried {:.3}", one.source_copies));
-    let fleet = Fleet::new(RECEIVERS, |_| vec![mbits()]);
-    let all = run(&fleet, Trouble::None);
+    let unequal = run(&Fleet::new(1, |_| vec![mbits() * 19 / 20, mbits() / 20]), Trouble::None);
+    let case = format!("{way}: one with links of 95% and 5% of the rate");
+    row(&case, unequal.seconds, format!("{:.3} times one", unequal.seconds / one.seconds));
+
+    let halfway = Duration::from_secs_f64(one.seconds / 2.0);
+    let cases: [Case; 5] = [
+        ("", one_link, Trouble::None),
+        ("the others, with the first at half rate", one_link, Trouble::Slow(0)),
+        ("the others, with the ninth at half rate", one_link, Trouble::Slow(RECEIVERS / 2)),
+        ("a relay killed halfway", one_link, Trouble::Killed(RECEIVERS / 2, halfway)),
+        ("every other has two links of half the rate", every_other_has_two, Trouble::None),
+    ];
+    let results = medians(&cases, run);
+    let all = &results[0];
     let result =
         format!("{:.3} times one; the source's link carried {:.3}", all.seconds / one.seconds, all.source_copies);
     row(&format!("{way}: {RECEIVERS} receivers"), all.seconds, result);
-
-    let compared = |case: String, it: Measured| {
+    for ((case, ..), it) in cases.iter().zip(&results).skip(1) {
         let (ratio, more) = (it.seconds / all.seconds, it.seconds - all.seconds);
         row(&format!("{way}: {case}"), it.seconds, format!("{ratio:.3} times that, or {more:+.2} s"));
-    };
-    for (index, which) in [(0, "first"), (RECEIVERS / 2, "ninth")] {
-        fleet.receivers[index].shape(0, mbits() / 2);
-        compared(format!("the others, with the {which} at half rate"), run(&fleet, Trouble::Slow(index)));
-        fleet.receivers[index].shape(0, mbits());
     }
-    let halfway = Duration::from_secs_f64(all.seconds / 2.0);
-    compared("a relay killed halfway".into(), run(&fleet, Trouble::Killed(RECEIVERS / 2, halfway)));
-    let mixed = Fleet::new(RECEIVERS, |index| if index % 2 == 0 { vec![mbits() / 2; 2] } else { vec![mbits()] });
-    compared("every other has two links of half the rate".into(), run(&mixed, Trouble::None));
 }
 
 fn main() {
