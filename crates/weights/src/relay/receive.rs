@@ -270,10 +270,7 @@ impl<'a, J: Job> Receiver<'a, J> {
             Parent::Member(member, _) => vec![Upstream::Member(*member)],
             Parent::Sources => self.usable_holders(chunk)?,
         };
-        // One upstream that is delivering may load chunks before there is room for them. Among several, that would give the
-        // slower too many. A new one's session might expire unused.
-        let is_delivering = |upstream| self.links.get(upstream).is_some_and(|link| link.delivered > 0);
-        if chunk >= self.job.room() && !matches!(&candidates[..], [only] if is_delivering(only)) {
+        if chunk >= self.job.room() && !matches!(candidates[..], [only] if self.may_load_ahead(only)) {
             return Ok(None);
         }
         for upstream in &candidates {
@@ -284,6 +281,15 @@ impl<'a, J: Job> Receiver<'a, J> {
         }
         let with_room = candidates.into_iter().filter(|upstream| self.links[upstream].has_room());
         Ok(with_room.min_by_key(|upstream| self.links[upstream].pending()))
+    }
+
+    /// Whether an upstream may be given chunks that have no room yet. Only the sole one may: a link reads in the order that
+    /// it was given, so a chunk that another gave back would wait behind these for ever. It must also have delivered,
+    /// since a new link's session might expire unused.
+    fn may_load_ahead(&self, upstream: Upstream) -> bool {
+        let others = self.links.iter().filter(|(other, _)| **other != upstream).map(|(_, link)| link);
+        self.links.get(&upstream).is_some_and(|link| link.delivered > 0)
+            && others.chain(&self.retired).all(|link| link.pending() == 0)
     }
 
     fn usable_holders(&self, chunk: u64) -> Result<Vec<Upstream>> {
@@ -343,69 +349,4 @@ impl<'a, J: Job> Receiver<'a, J> {
 }
 
 #[cfg(test)]
-mod tests {
-    use polyrail::{Region, RemoteRegion, Rights, Settings};
-
-    use super::*;
-    use crate::net::node::Running;
-
-    const TIMEOUT: Duration = Duration::from_secs(1);
-
-    /// Chunks of one byte, which have room only up to the second until `stalled_until`.
-    struct Stalling {
-        from: RemoteRegion,
-        to: Region,
-        stalled_until: Instant,
-    }
-
-    impl Job for Stalling {
-        fn chunks(&self) -> u64 {
-            self.to.len() as u64
-        }
-
-        fn need(&self, _chunk: u64) -> Need {
-            Need::Read
-        }
-
-        fn room(&self) -> u64 {
-            if Instant::now() < self.stalled_until { 2 } else { u64::MAX }
-        }
-
-        fn holders(&self, _chunk: u64) -> &[usize] {
-            &[0]
-        }
-
-        fn feed(&self, _upstream: Upstream) -> Feed {
-            Feed::Ready([self.from.clone()].into())
-        }
-
-        fn add(&self, batch: &mut Batch, chunk: u64, _upstream: Upstream, at: Location) -> Result<()> {
-            assert!(chunk < self.room());
-            batch.push(&self.to, chunk as usize, &at.regions[0], chunk, 1)?;
-            Ok(())
-        }
-
-        fn landed(&mut self, end: u64) -> Result<u64> {
-            Ok(end)
-        }
-    }
-
-    #[test]
-    fn a_stalled_disk_is_not_overrun_and_is_not_taken_for_a_silent_source() {
-        let mut settings = Settings::default();
-        settings.timeout = TIMEOUT;
-        let [Running(source), Running(node)] =
-            &[(); 2].map(|()| Node::start(settings.clone(), Some("127.0.0.1"), true).unwrap());
-        let bytes: Vec<u8> = (1..=40).collect();
-        let served = source.engine.register(bytes.clone(), Rights::Read).unwrap();
-        served.set_label("chunks").unwrap();
-        let peer = node.engine.meet(&source.engine.card()).unwrap();
-        let mut job = Stalling {
-            from: peer.region("chunks").unwrap(),
-            to: node.engine.register(vec![0; bytes.len()], Rights::None).unwrap(),
-            stalled_until: Instant::now() + TIMEOUT * 3 / 2,
-        };
-        Receiver::new(node, &[peer], None, &mut job, &mut Tally::default()).run(&mut || Ok(())).unwrap();
-        assert_eq!(job.to.into_vec().unwrap(), bytes);
-    }
-}
+mod tests;
