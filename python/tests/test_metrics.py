@@ -71,7 +71,8 @@ def test_workers_on_the_drop_ins_take_a_port_each(monkeypatch):
 
 def test_mooncake_master_serves_metrics_and_health_on_its_metrics_port(tmp_path):
     with Master(tmp_path, f"--metrics_port={(port := free_port())}"):
-        eventually(lambda: total(scrape(port), "master_leads") == 1)
+        # The master listens a moment before it has anything on its page.
+        eventually(lambda: "master_leads" in fetch(port, "/metrics") and total(scrape(port), "master_leads") == 1)
         assert '"detail": "the master leads' in fetch(port, "/health")
 
 

@@ -177,7 +177,7 @@ def test_a_fork_and_an_exit_leave_each_other_alone():
 
 
 def test_a_torch_state_dict_of_any_types_arrives(trainer, worker):
-    torch = pytest.importorskip("torch")
+    torch = pytest.importorskip("torch", reason="opt-in: install torch")
 
     def model():
         layers = torch.nn.Sequential(torch.nn.Linear(64, 32), torch.nn.BatchNorm1d(32)).to(torch.bfloat16)
@@ -227,7 +227,7 @@ dist.destroy_process_group()
 
 @pytest.mark.timeout(300)
 def test_torch_dtensors_of_any_placement_fill_those_of_any_other(tmp_path, spawn):
-    pytest.importorskip("torch")
+    pytest.importorskip("torch", reason="opt-in: install torch")
     environment = {"STORE": f"file://{tmp_path}/store", "GLOO_SOCKET_IFNAME": "lo"}
     ranks = [spawn(DTENSOR_RANK, RANK=str(rank), **environment) for rank in range(4)]
     assert [rank("True") for rank in ranks] == [True] * 4
