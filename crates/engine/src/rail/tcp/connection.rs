@@ -17,7 +17,7 @@ use crate::memory::mapping::page_size;
 use crate::memory::payload::Payload;
 use crate::memory::span::Span;
 use crate::rail::seam::{SendMode, Stream};
-use crate::rail::syscall::{count, hung_up};
+use crate::rail::syscall::{count, hung_up, send_bytes};
 
 /// The most that stays unacknowledged, in reads and in bytes. A sender's first congestion window is ten packets.
 const MOST_PEEKS: u8 = 8;
@@ -55,13 +55,6 @@ impl TcpConnection {
         message
     }
 
-    fn send_bytes(&self, bytes: &[u8], flags: i32) -> io::Result<usize> {
-        // SAFETY: the kernel only reads a live slice.
-        count(unsafe {
-            libc::send(self.socket.as_raw_fd(), bytes.as_ptr().cast(), bytes.len(), flags | libc::MSG_NOSIGNAL)
-        })
-    }
-
     /// `None` if this has to be copied after all.
     fn splice(&mut self, spans: &[Span]) -> io::Result<Option<usize>> {
         let Some(mut pipe) = self.pipes.take() else { return Ok(None) };
@@ -94,11 +87,11 @@ impl Stream for TcpConnection {
             congestion::suit_path(&self.socket);
         }
         if spans.is_empty() {
-            return self.send_bytes(head, 0);
+            return send_bytes(&self.socket, head, 0);
         }
         if mode == SendMode::ZeroCopy {
             if !head.is_empty() {
-                return self.send_bytes(head, libc::MSG_MORE);
+                return send_bytes(&self.socket, head, libc::MSG_MORE);
             }
             if let Some(taken) = self.splice(spans)? {
                 return Ok(taken);

@@ -12,7 +12,7 @@ use crate::base::tls::{RECORD, Session};
 use crate::memory::cpu_copy::copy;
 use crate::memory::span::Span;
 use crate::rail::seam::{SendMode, Stream};
-use crate::rail::syscall::{count, hung_up};
+use crate::rail::syscall::{count, hung_up, send_bytes};
 
 pub(super) const NOTE: &str = "encrypted with TLS 1.3";
 
@@ -113,9 +113,7 @@ impl Stream for EncryptedConnection {
 
     fn flush(&mut self) -> io::Result<bool> {
         while let unsent @ [_, ..] = &self.outgoing[self.sent..] {
-            let socket = self.socket.as_raw_fd();
-            // SAFETY: the kernel only reads a live slice.
-            match count(unsafe { libc::send(socket, unsent.as_ptr().cast(), unsent.len(), libc::MSG_NOSIGNAL) })? {
+            match send_bytes(&self.socket, unsent, 0)? {
                 0 => return Ok(false),
                 sent => self.sent += sent,
             }
