@@ -156,7 +156,8 @@ impl Link {
         self.most_in_flight + self.early.min(MOST_IN_FLIGHT)
     }
 
-    pub fn has_room(&self) -> bool {
+    /// Whether another chunk may be queued.
+    pub fn takes_more(&self) -> bool {
         let Some(open) = &self.open else { return false };
         let Some(slots) = open.slots else { return self.pending() < self.allowance() + self.per_transfer() };
         // A slot is used again only once it, and every one before it, has been read.

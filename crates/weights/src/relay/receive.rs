@@ -263,7 +263,7 @@ impl<'a, J: Job> Receiver<'a, J> {
         }
     }
 
-    /// The least busy of the upstreams that have a chunk and room for it.
+    /// The least busy of the upstreams that have a chunk and would take it.
     fn choose(&mut self, chunk: u64) -> Result<Option<Upstream>> {
         let candidates = match &self.parent {
             Parent::Undecided => return Ok(None),
@@ -279,8 +279,8 @@ impl<'a, J: Job> Receiver<'a, J> {
                 self.links.insert(*upstream, link);
             }
         }
-        let with_room = candidates.into_iter().filter(|upstream| self.links[upstream].has_room());
-        Ok(with_room.min_by_key(|upstream| self.links[upstream].pending()))
+        let takers = candidates.into_iter().filter(|upstream| self.links[upstream].takes_more());
+        Ok(takers.min_by_key(|upstream| self.links[upstream].pending()))
     }
 
     /// Whether an upstream may be given chunks that have no room yet. Only the sole one may: a link reads in the order that
